@@ -1,0 +1,59 @@
+"""envhub: environments for training and measuring LLM agents. The names in `__all__` are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from envhub.errors import EnvhubError, InfrastructureError, InputError
+from envhub.version import __version__
+
+if TYPE_CHECKING:
+    from envhub.hub.loading import make
+    from envhub.sdk.env import Config, Env, Step
+    from envhub.sdk.messages import Message, Observation, ToolCall, ToolSchema
+    from envhub.sdk.tasks import Task
+    from envhub.sdk.tool_env import ToolEnv
+    from envhub.sdk.tools import tool
+    from envhub.sdk.trajectory import Trajectory
+
+__all__ = [
+    "Config",
+    "Env",
+    "EnvhubError",
+    "InfrastructureError",
+    "InputError",
+    "Message",
+    "Observation",
+    "Step",
+    "Task",
+    "ToolCall",
+    "ToolEnv",
+    "ToolSchema",
+    "Trajectory",
+    "__version__",
+    "make",
+    "tool",
+]
+
+# Loaded on first use, so that `envhub --help` does not pay for gymnasium and numpy.
+_HOMES = {
+    "hub.loading": ["make"],
+    "sdk.env": ["Config", "Env", "Step"],
+    "sdk.messages": ["Message", "Observation", "ToolCall", "ToolSchema"],
+    "sdk.tasks": ["Task"],
+    "sdk.tool_env": ["ToolEnv"],
+    "sdk.tools": ["tool"],
+    "sdk.trajectory": ["Trajectory"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"envhub.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'envhub' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

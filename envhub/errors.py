@@ -1,0 +1,47 @@
+"""Expected failures, and the wording they share. Each message gives the cause and the cure."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
+_SHORTEST_SECRET = 8
+
+
+class EnvhubError(Exception):
+    """An expected failure. The command line prints it with no traceback, and exits with 1."""
+
+
+class InputError(EnvhubError, ValueError):
+    """The user's arguments, settings or files are wrong. The command line exits with 2."""
+
+
+class InfrastructureError(EnvhubError):
+    """Something failed that is not the model's fault, so the episode is an error and earns no reward."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the nearest known word, with a leading space, or nothing."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def newer_format(what: object, found: int, supported: int) -> InputError:
+    return InputError(f"{what} has format {found}, and this envhub reads up to {supported}. Upgrade envhub.")
+
+
+def redact(text: str) -> str:
+    """Hide passwords in URLs, and the values of environment variables that are named like secrets."""
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST_SECRET and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _URL_PASSWORD.sub("***@", text)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as text that is safe to log and to store."""
+    text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    return redact(text).encode(errors="replace").decode()

@@ -1,0 +1,24 @@
+"""Where envhub keeps its state."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from envhub.errors import InputError
+
+
+def home() -> Path:
+    """`ENVHUB_HOME`, or the platform's data folder. It may not exist yet."""
+    chosen = os.environ.get("ENVHUB_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else user_data_path("envhub", appauthor=False)
+
+
+def home_folder(*parts: str) -> Path:
+    """A folder under the home, created if need be."""
+    folder = home().joinpath(*parts)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Set ENVHUB_HOME to a writable folder.") from error
+    return folder

@@ -1,0 +1,160 @@
+"""Playing many episodes at once.
+
+Each live episode has a thread and calls the plain `step`. So any Gymnasium wrapper applies, a blocking tool holds
+up only its own episode, and an environment's SQLite connection stays on the thread that opened it.
+"""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import gymnasium
+
+from envhub.errors import InfrastructureError, describe
+from envhub.rollout.policy import ContextOverflow, Policy, Turn
+from envhub.sdk.env import cut, unwrap
+from envhub.sdk.messages import Observation, as_observation
+from envhub.sdk.seeds import derive_seed
+from envhub.sdk.trajectory import Trajectory
+
+EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
+
+_SECONDS_TO_CLOSE = 2.0
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """An episode to play."""
+
+    task: str
+    seed: int
+    sampling_seed: int
+
+
+class _Failed(Exception):
+    """The episode ends as an error."""
+
+
+def play(make_env: EnvFactory, policy: Policy, episode: Episode, stop: threading.Event | None = None) -> Trajectory:
+    trajectory = Trajectory(episode.task, episode.seed)
+    env = None
+    try:
+        with _environment_fault():
+            env = make_env()
+            first, _ = env.reset(seed=episode.seed, options={"task": episode.task})
+            observation: Observation | None = as_observation(first)
+        while observation is not None:
+            trajectory.final = observation
+            if stop is not None and stop.is_set():
+                raise _Failed("Stopped before its end")
+            observation = _take_turn(env, policy, observation, episode, trajectory)
+    except _Failed as failure:
+        trajectory.error = str(failure)
+    finally:
+        try:
+            with _environment_fault():
+                if env is not None:
+                    env.close()
+        except _Failed as failure:
+            trajectory.error = trajectory.error or str(failure)
+    return trajectory
+
+
+def _take_turn(
+    env: gymnasium.Env[Any, Any], policy: Policy, observation: Observation, episode: Episode, trajectory: Trajectory
+) -> Observation | None:
+    """Play one turn into `trajectory`. Returns the next observation, or None at the episode's end."""
+    seed = derive_seed(episode.sampling_seed, len(trajectory.calls))
+    started = time.perf_counter()
+    try:
+        call = policy(Turn(observation, seed, trajectory.calls, unwrap(env)))
+        call.seconds = time.perf_counter() - started
+        trajectory.calls.append(call)
+    except ContextOverflow:
+        call = None
+    except InfrastructureError as error:
+        raise _Failed(describe(error)) from error
+    with _environment_fault():
+        after, reward, terminated, truncated, info = env.step(call.reply) if call else cut(env, "context")
+        parts = dict(info.get("rewards", {}))
+        trajectory.earn(float(reward), parts)
+        trajectory.metrics.update(info.get("metrics", {}))
+        trajectory.final = as_observation(after)
+    if call:
+        call.reward, call.rewards = float(reward), parts
+    if truncated and not terminated:
+        trajectory.truncated = info.get("truncated", "wrapper")
+    return None if terminated or truncated or not call else trajectory.final
+
+
+@contextmanager
+def _environment_fault() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Also sys.exit() and a cancelled task: neither may end the whole run.
+        log.debug("An environment raised an exception", exc_info=True)
+        raise _Failed(describe(error)) from error
+
+
+def stream_episodes(
+    make_env: EnvFactory, policy: Policy, episodes: Sequence[Episode], concurrency: int
+) -> Generator[tuple[int, Trajectory], None, None]:
+    """Yield each episode's index and trajectory as it ends. Closing the iterator stops the rest."""
+    waiting = iter(enumerate(episodes))
+    lock, stop = threading.Lock(), threading.Event()
+    ended: queue.SimpleQueue[tuple[int, Trajectory] | BaseException] = queue.SimpleQueue()
+
+    def work() -> None:
+        while not stop.is_set():
+            with lock:
+                item = next(waiting, None)
+            if item is None:
+                return
+            try:
+                ended.put((item[0], play(make_env, policy, item[1], stop)))
+            except BaseException as error:
+                ended.put(error)
+                stop.set()
+
+    # Daemons, unlike an executor's threads, let the process exit while a tool hangs.
+    workers: list[threading.Thread] = []
+    try:
+        for _ in range(min(concurrency, len(episodes))):
+            worker = threading.Thread(target=work, name="envhub-episode", daemon=True)
+            worker.start()
+            workers.append(worker)
+        for _ in episodes:
+            result = ended.get()
+            if isinstance(result, BaseException):
+                raise result
+            yield result
+    finally:
+        stop.set()
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        for worker in workers:
+            worker.join(max(0.0, deadline - time.monotonic()))
+
+
+def run_episodes(
+    make_env: EnvFactory,
+    policy: Policy,
+    episodes: Sequence[Episode],
+    concurrency: int = 256,
+    on_episode: Callable[[Trajectory], None] | None = None,
+) -> list[Trajectory]:
+    """Play the episodes, and return their trajectories in the same order."""
+    results = {}
+    with closing(stream_episodes(make_env, policy, episodes, concurrency)) as stream:
+        for index, trajectory in stream:
+            results[index] = trajectory
+            if on_episode:
+                on_episode(trajectory)
+    return [results[index] for index in range(len(episodes))]

@@ -1,0 +1,52 @@
+"""Running authors' `async def` hooks from the synchronous `step`.
+
+All of them share one background event loop. So an async client works across episodes, and `step` works inside a
+caller's own running loop.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_lock = threading.Lock()
+_loops: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}  # By process: threads do not survive fork.
+
+
+def resolve(value: T | Awaitable[T]) -> T:
+    """The result of a hook, whether it is `def` or `async def`."""
+    if not inspect.isawaitable(value):
+        return value
+    loop, thread = _background_loop()
+    if thread is threading.current_thread():  # An async hook steps another environment, and blocks the shared loop.
+        with ThreadPoolExecutor(1) as pool:
+            result, error = pool.submit(asyncio.run, _outcome(value)).result()
+    else:
+        result, error = asyncio.run_coroutine_threadsafe(_outcome(value), loop).result()
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+async def _outcome(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await awaitable, None
+    except BaseException as error:  # A SystemExit would otherwise stop the loop, and hang every other episode.
+        return None, error
+
+
+def _background_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
+    with _lock:
+        if os.getpid() not in _loops:
+            loop = asyncio.new_event_loop()
+            # The default pool is as small as the CPU, and would queue tools that use asyncio.to_thread.
+            loop.set_default_executor(ThreadPoolExecutor(4096))
+            thread = threading.Thread(target=loop.run_forever, name="envhub-async", daemon=True)
+            thread.start()
+            _loops[os.getpid()] = loop, thread
+        return _loops[os.getpid()]

@@ -1,0 +1,216 @@
+"""The environment contract."""
+
+import math
+import threading
+import warnings
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, SupportsFloat, TypeAlias
+
+import gymnasium
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from envhub.errors import InputError
+from envhub.sdk.awaiting import resolve
+from envhub.sdk.messages import Message, MessageLike, Messages, Observation, as_action, as_messages, as_observation
+from envhub.sdk.seeds import derive_seed
+from envhub.sdk.spaces import ActionSpace, ObservationSpace
+from envhub.sdk.tasks import ListedTasks, SeededTasks, Task, TaskSet, as_split
+from envhub.sdk.trajectory import Trajectory
+from envhub.validation import validate
+
+TaskList: TypeAlias = Iterable[Task | Mapping[str, Any]]
+Transition: TypeAlias = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class Config(BaseModel):
+    """An environment's settings. Subclass it as `Config` inside the environment's class."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to one message."""
+
+    messages: Messages = ()
+    """Added to the context, after the model's message. A string is a user message."""
+    observation: Observation | Messages | None = field(default=None, kw_only=True)
+    """Replaces the whole context instead."""
+    rewards: Mapping[str, SupportsFloat] = field(default_factory=dict, kw_only=True)
+    """Named parts, whose sum is the step's reward."""
+    metrics: Mapping[str, SupportsFloat] = field(default_factory=dict, kw_only=True)
+    """Facts that earn nothing. A later step's value replaces an earlier one."""
+    done: bool = field(default=False, kw_only=True)
+
+
+class Env(gymnasium.Env[Observation, MessageLike]):
+    """A conversation as a Gymnasium environment. Write `start` and `respond`, as `def` or `async def`."""
+
+    Config: ClassVar[type[BaseModel]] = Config
+    min_reward: float = 0.0
+    """The lowest reward that an episode can earn, and what it gets if it is cut short."""
+    max_turns: int = 50
+    replay: Literal["exact", "recorded", "none"] = "exact"
+    """`exact` if the task, the seed and the actions decide everything; `none` if it calls live services."""
+    recommended: ClassVar[Mapping[str, Any]] = {}
+    """Training settings that suit this environment. A user's own settings override them."""
+
+    config: Any
+    task: Task
+    observation: Observation
+    turns: int = 0
+
+    _running = False
+    _earned = 0.0
+    _cut_reason: str | None = None
+
+    def __init__(self, **settings: Any) -> None:
+        self.config = validate(self.Config, settings, type(self).__name__)
+        self.observation_space = ObservationSpace()
+        self.action_space = ActionSpace()
+
+    # What an author writes.
+
+    def start(self, task: Task) -> Observation | Messages | Awaitable[Observation | Messages]:
+        """Set up an episode, and return its first context. Draw any randomness from `self.np_random`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a start(self, task) method.")
+
+    def respond(self, message: Message) -> Step | Awaitable[Step]:
+        """Answer one assistant message."""
+        raise NotImplementedError(f"{type(self).__name__} needs a respond(self, message) method.")
+
+    def tasks(self) -> TaskList | Awaitable[TaskList] | None:
+        """All tasks, loaded once a process for each configuration. A game has none: its tasks are seeds."""
+        return None
+
+    def cut_short(self, reason: str) -> Step | Awaitable[Step]:
+        """Score an episode that ran out of `turns` or `context`. By default its total drops to `min_reward`."""
+        return Step(rewards={"cut_short": min(0.0, self.min_reward - self._earned)})
+
+    def expert(self, rng: np.random.Generator) -> MessageLike | Awaitable[MessageLike]:
+        """A good reply to `self.observation`. Players draw from `rng`, so that the episode replays without them."""
+        raise NotImplementedError(f"{type(self).__name__} has no expert.")
+
+    def random(self, rng: np.random.Generator) -> MessageLike | Awaitable[MessageLike]:
+        """A well-formed reply to `self.observation`, chosen at random."""
+        raise NotImplementedError(f"{type(self).__name__} has no random player.")
+
+    def score_group(self, trajectories: Sequence[Trajectory]) -> Sequence[float] | Awaitable[Sequence[float]]:
+        """What training compares within one task's rollouts. Reported rewards do not change."""
+        return [trajectory.reward for trajectory in trajectories]
+
+    # Gymnasium's side.
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Start an episode. `options` may give a `split` (`train` by default), or a `task` by its id."""
+        super().reset(seed=seed)
+        self._running = False
+        if seed is None:
+            seed = int(self.np_random.integers(2**62))
+        tasks = task_set(self)
+        self.task = _pick_task(tasks, seed, options or {})
+        # A game's task is its seed. Either way, (task, seed) replays the episode however the task was picked.
+        self._np_random = np.random.default_rng(
+            derive_seed(self.task.id) if isinstance(tasks, SeededTasks) else derive_seed(self.task.id, seed)
+        )
+        self.turns, self._earned, self._cut_reason = 0, 0.0, None
+        self.observation = as_observation(resolve(self.start(self.task)))
+        self._running = True
+        return self.observation, {"task": self.task.id, "split": self.task.split, "seed": seed}
+
+    def step(self, action: MessageLike) -> Transition:
+        if not self._running:
+            raise gymnasium.error.ResetNeeded("No episode is under way. Call reset() first.")
+        info: dict[str, Any] = {"rewards": {}, "metrics": {}}
+        reward, done = 0.0, False
+        if self._cut_reason is None:
+            message = as_action(action, len(self.observation.messages))
+            self.turns += 1
+            self.observation = self.observation.extended(message)
+            step = resolve(self.respond(message))
+            reward, done = self._apply(step, info), bool(step.done)
+            if not done and self.turns >= self.max_turns:
+                self._cut_reason = "turns"
+        if self._cut_reason is not None:
+            reward += self._apply(resolve(self.cut_short(self._cut_reason)), info)
+            info["truncated"] = self._cut_reason
+        self._running = not done and self._cut_reason is None
+        if done and self._earned < self.min_reward - 1e-9:
+            warnings.warn(
+                f"{type(self).__name__} gave less than its min_reward of {self.min_reward:g}, so an episode could "
+                "gain by being cut short. Lower min_reward.",
+                stacklevel=1,
+            )
+        return self.observation, reward, done, self._cut_reason is not None, info
+
+    def _apply(self, step: Step, info: dict[str, Any]) -> float:
+        if not isinstance(step, Step):
+            raise TypeError(f"{type(self).__name__} must answer with an envhub.Step, not {type(step).__name__}.")
+        if step.observation is not None:
+            self.observation = as_observation(step.observation)
+        if added := as_messages(step.messages):
+            self.observation = self.observation.extended(*added)
+        parts = _finite("reward", step.rewards)
+        for name, value in parts.items():
+            info["rewards"][name] = info["rewards"].get(name, 0.0) + value
+        info["metrics"].update(_finite("metric", step.metrics))
+        reward = math.fsum(parts.values())
+        self._earned += reward
+        return reward
+
+
+def unwrap(env: gymnasium.Env[Any, Any]) -> Env:
+    """The envhub environment inside any Gymnasium wrappers."""
+    inner = getattr(env, "unwrapped", env)
+    if not isinstance(inner, Env):
+        raise InputError(f"{type(inner).__name__} is not an envhub.Env.")
+    return inner
+
+
+def cut(env: gymnasium.Env[Any, Any], reason: str) -> tuple[Observation, SupportsFloat, bool, bool, dict[str, Any]]:
+    """End the episode early. The score travels as a last step, so that reward wrappers apply to it too."""
+    unwrap(env)._cut_reason = reason
+    return env.step(Message.assistant())
+
+
+_task_sets: dict[type[Env], list[tuple[BaseModel, TaskSet]]] = {}
+_task_lock = threading.RLock()
+
+
+def task_set(env: Env) -> TaskSet:
+    with _task_lock:
+        loaded = _task_sets.setdefault(type(env), [])
+        for config, tasks in loaded:
+            if config == env.config:
+                return tasks
+        listed = resolve(env.tasks())
+        loaded.append((env.config, SeededTasks() if listed is None else ListedTasks(listed)))
+        return loaded[-1][1]
+
+
+def _pick_task(tasks: TaskSet, seed: int, options: dict[str, Any]) -> Task:
+    if unknown := options.keys() - {"split", "task"}:
+        raise InputError(f"Unknown reset option {min(unknown)!r}. The options are 'split' and 'task'.")
+    split = as_split(options.get("split", "train"))
+    if options.get("task") is None:
+        size = tasks.count(split)
+        return tasks.at(split, seed % size if size else seed)
+    task = tasks.get(str(options["task"]))
+    if "split" in options and task.split != split:
+        raise InputError(f"Task {task.id!r} is in the {task.split!r} split, not in {split!r}.")
+    return task
+
+
+def _finite(kind: str, values: Mapping[str, SupportsFloat]) -> dict[str, float]:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"Give {kind}s by name, as in {kind}s={{'correct': 1.0}}.")
+    for name, value in values.items():
+        if not hasattr(value, "__float__") or not math.isfinite(value):
+            raise ValueError(f"The {kind} {name!r} is {value!r}. It must be a finite number.")
+    return {str(name): float(value) for name, value in values.items()}

@@ -1,0 +1,115 @@
+"""An environment made of tasks, tools and reward functions."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from envhub.errors import InputError, did_you_mean
+from envhub.sdk.awaiting import resolve
+from envhub.sdk.env import Env, Step
+from envhub.sdk.messages import Message, Messages, Observation, ToolCall, as_messages
+from envhub.sdk.tasks import Task
+from envhub.sdk.tools import Tool, ToolResult, failure, marking
+
+MAX_CALLS_PER_MESSAGE = 64
+_SCORER_PARAMETERS = ("task", "answer", "messages", "env")
+
+
+class ToolEnv(Env):
+    """The model calls tools until it replies with plain text or calls a `final` tool. Then the episode is scored.
+
+    Reward and metric functions take any of `task`, `answer`, `messages` and `env`, by name. Each returns a number,
+    which is named after the function, or a dict of named numbers.
+    """
+
+    system: str = ""
+    tools: Sequence[Callable[..., Any]] = ()
+    """Plain functions. Methods marked with `@envhub.tool` are added, and can keep an episode's state on `self`."""
+    rewards: Sequence[Callable[..., Any]] = ()
+    metrics: Sequence[Callable[..., Any]] = ()
+    max_turns = 10
+
+    def start(self, task: Task) -> Observation | Messages | Awaitable[Observation | Messages]:
+        if task.prompt is None:
+            raise InputError(f"Task {task.id!r} has no prompt. {type(self).__name__}.tasks() must give each one.")
+        if not self.rewards:
+            raise InputError(f"{type(self).__name__} has no rewards. List at least one reward function.")
+        for scorer in (*self.rewards, *self.metrics):
+            _parameters(scorer)  # A mistake shows now, before any model time is spent.
+        self._tools: dict[str, Tool] = {}
+        for function in (*self.tools, *(getattr(self, name) for name in _marked_methods(type(self)))):  # type: ignore[arg-type]
+            tool = Tool(function)
+            if self._tools.setdefault(tool.schema.name, tool) is not tool:
+                raise InputError(f"{type(self).__name__} has two tools named {tool.schema.name!r}.")
+        self._counts = {"tool_calls": 0, "tool_errors": 0}
+        system = (Message.system(self.system),) if self.system else ()
+        schemas = tuple(tool.schema for tool in self._tools.values())
+        return Observation(messages=(*system, *as_messages(task.prompt)), tools=schemas)
+
+    def respond(self, message: Message) -> Step | Awaitable[Step]:
+        if not message.tool_calls:
+            return self._finish(message.text, [])
+        results = []
+        # In order, not at once: tools that share state must replay.
+        for index, call in enumerate(message.tool_calls):
+            result = self._run(call, index)
+            self._counts["tool_calls"] += 1
+            self._counts["tool_errors"] += result.failed
+            results.append(Message.tool(result.text, call.id))
+            if not result.failed and self._tools[call.name].final:
+                return self._finish(result.value, results)
+        return Step(results, metrics=self._counts)
+
+    def _run(self, call: ToolCall, index: int) -> ToolResult:
+        if index >= MAX_CALLS_PER_MESSAGE:
+            return failure(f"a message may hold at most {MAX_CALLS_PER_MESSAGE} tool calls.")
+        if not call.name:
+            return failure("this tool call could not be read. It needs a tool's name, and valid JSON arguments.")
+        if call.name not in self._tools:
+            return failure(f"there is no tool {call.name[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}.")
+        return self._tools[call.name].call(call.arguments)
+
+    def _finish(self, answer: Any, results: list[Message]) -> Step:
+        facts = {"task": self.task, "answer": answer, "messages": (*self.observation.messages, *results), "env": self}
+        metrics = {**self._counts, **_score(self.metrics, facts)}
+        return Step(results, rewards=_score(self.rewards, facts), metrics=metrics, done=True)
+
+
+def _score(scorers: Sequence[Callable[..., Any]], facts: dict[str, Any]) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    for scorer in scorers:
+        value = resolve(scorer(**{name: facts[name] for name in _parameters(scorer)}))
+        for name, score in (value if isinstance(value, Mapping) else {_name(scorer): value}).items():
+            unique, copies = name, 1
+            while unique in scores:  # Two lambdas share a name, and neither part may be lost.
+                copies += 1
+                unique = f"{name}_{copies}"
+            scores[unique] = score
+    return scores
+
+
+def _name(scorer: Any) -> str:
+    name: str = getattr(getattr(scorer, "func", scorer), "__name__", type(scorer).__name__)
+    return "score" if name == "<lambda>" else name
+
+
+def _parameters(scorer: Callable[..., Any]) -> list[str]:
+    wanted = []
+    for name, parameter in inspect.signature(scorer).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return list(_SCORER_PARAMETERS)
+        if name in _SCORER_PARAMETERS:
+            wanted.append(name)
+        elif name == "self":
+            raise InputError(f"{_name(scorer)} is listed as a plain function. Name its parameter `env`, not `self`.")
+        elif parameter.default is parameter.empty:
+            hint = did_you_mean(name, _SCORER_PARAMETERS)
+            raise InputError(f"{_name(scorer)} asks for {name!r}, but may take only task, answer, messages, env.{hint}")
+    return wanted
+
+
+@lru_cache(maxsize=256)
+def _marked_methods(kind: type) -> list[str]:
+    names = (name for base in reversed(kind.__mro__) for name, value in vars(base).items() if marking(value))
+    return list(dict.fromkeys(names))

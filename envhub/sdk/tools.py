@@ -1,0 +1,123 @@
+"""Typed functions as tools: their schemas, and calls to them that a model may get wrong."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeVar, get_type_hints, overload
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from envhub.errors import InfrastructureError, InputError, describe
+from envhub.sdk.awaiting import resolve
+from envhub.sdk.messages import ToolSchema
+
+MAX_ARGUMENT_CHARS = 1_000_000
+_MOST_PROBLEMS_SHOWN = 5
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Marking:
+    final: bool = False
+
+
+@overload
+def tool(function: Function, /) -> Function: ...
+@overload
+def tool(*, final: bool = False) -> Callable[[Function], Function]: ...
+def tool(function: Any = None, /, *, final: bool = False) -> Any:
+    """Make a method of a ToolEnv a tool. A `final` tool ends the episode, and what it returns is the answer."""
+    if function is None:
+        return partial(tool, final=final)
+    function.__envhub_tool__ = Marking(final)
+    return function
+
+
+def marking(function: Any) -> Marking | None:
+    found = getattr(function, "__envhub_tool__", None)
+    return found if isinstance(found, Marking) else None
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    value: Any = None
+    failed: bool = False
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.final = (marking(function) or Marking()).final
+        # Schemas are slow to build and instances must be cheap, so methods are cached by their plain function.
+        bound = inspect.ismethod(function)
+        self.schema, self._arguments = _describe(getattr(function, "__func__", function), bound)
+
+    def call(self, arguments: str) -> ToolResult:
+        """Run the tool. Every failure but an InfrastructureError is a result for the model to read."""
+        if len(arguments) > MAX_ARGUMENT_CHARS:
+            return failure(f"the arguments are over the limit of {MAX_ARGUMENT_CHARS:,} characters.")
+        try:
+            parsed = self._arguments.model_validate_json(arguments.strip() or "{}")
+        except ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, problem['loc']))[:80] or 'arguments'}: {problem['msg']}"
+                for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]
+            ]
+            return failure(f"bad arguments for {self.schema.name}. {'; '.join(problems)}.")
+        fields = self._arguments.model_fields
+        try:
+            value = resolve(self._function(**{str(fields[key].alias): item for key, item in parsed}))
+        except InfrastructureError:
+            raise
+        except Exception as error:
+            return failure(describe(error))
+        return ToolResult(value if isinstance(value, str) else to_json(value, fallback=str).decode(), value)
+
+
+def failure(reason: str) -> ToolResult:
+    return ToolResult(f"Error: {reason}", failed=True)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles repeat the names, and cost tokens in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _describe(function: Callable[..., Any], bound: bool) -> tuple[ToolSchema, type[BaseModel]]:
+    name = getattr(function, "__name__", "")
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise InputError(f"{function!r} cannot be a tool. Use a def whose name has 1 to 64 letters, digits or _.")
+    doc = docstring_parser.parse(inspect.getdoc(function) or "")
+    explained = {parameter.arg_name: parameter.description for parameter in doc.params}
+    fields: dict[str, Any] = {}
+    try:
+        hints = get_type_hints(function, include_extras=True)
+        for index, parameter in enumerate(list(inspect.signature(function).parameters.values())[bound:]):
+            if parameter.name not in hints or parameter.kind not in (
+                parameter.POSITIONAL_OR_KEYWORD,
+                parameter.KEYWORD_ONLY,
+            ):
+                raise InputError(f"Tool {name}: {parameter.name!r} must be a named parameter with a type annotation.")
+            options: dict[str, Any] = {"description": text} if (text := explained.get(parameter.name)) else {}
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # Aliases let a parameter be called `schema`, `json` or `_id`, which pydantic keeps for itself.
+            fields[f"field{index}"] = (hints[parameter.name], Field(default, alias=parameter.name, **options))
+        arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+        parameters = arguments.model_json_schema(schema_generator=_WithoutTitles)
+    except (PydanticUserError, NameError) as error:
+        raise InputError(f"Tool {name}: its types have no JSON schema. {str(error).splitlines()[0]}") from error
+    del parameters["title"], parameters["additionalProperties"]
+    description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
+    if doc.long_description and not doc.blank_after_short_description:
+        description = f"{doc.short_description} {doc.long_description}"
+    return ToolSchema(name=name, description=description, parameters=parameters), arguments

@@ -1,0 +1,60 @@
+"""The record of an episode, which training, evaluation and the store all share."""
+
+import math
+from dataclasses import dataclass, field
+
+from envhub.sdk.messages import Message, Observation
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Exactly what a sampler was given, and what it drew."""
+
+    prompt: tuple[int, ...]
+    sampled: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    version: int
+    """The training step whose adapter drew them."""
+
+
+@dataclass(slots=True)
+class Call:
+    """One turn: what the policy saw, its reply, and what that earned."""
+
+    observation: Observation
+    reply: Message
+    tokens: Tokens | None = None
+    hit_token_limit: bool = False
+    seconds: float = 0.0
+    reward: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Trajectory:
+    """One episode. With an `error`, its reward means nothing, and it stays out of every score and advantage."""
+
+    task: str
+    seed: int
+    calls: list[Call] = field(default_factory=list)
+    final: Observation | None = None
+    """The last observation, which no policy answered."""
+    reward: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    truncated: str | None = None
+    """Why it was cut short: `turns`, `context` or `wrapper`."""
+    error: str | None = None
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The conversation as it stood at the end."""
+        return self.final.messages if self.final else ()
+
+    def earn(self, reward: float, parts: dict[str, float]) -> None:
+        """Add one step's reward to the episode's."""
+        if not math.isfinite(reward):
+            raise ValueError(f"The reward is {reward}. Rewards must be finite.")
+        self.reward += reward
+        for name, value in parts.items():
+            self.rewards[name] = self.rewards.get(name, 0.0) + value

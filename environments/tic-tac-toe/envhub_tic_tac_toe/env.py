@@ -1,0 +1,80 @@
+"""The game as a conversation."""
+
+import re
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+import envhub
+from envhub_tic_tac_toe import rules
+
+RULES = "Tic-tac-toe. You are X. Cells are 1 to 9, row by row. Reply with the number of one free cell."
+SCORES = {"win": 1.0, "draw": 0.5, "loss": 0.0}
+ILLEGAL_REWARD = -1.0
+
+
+class TicTacToe(envhub.Env):
+    class Config(envhub.Config):
+        opponent: Literal["random", "perfect"] = "random"
+        """How O plays."""
+        first: Literal["either", "model", "opponent"] = "either"
+        """Who starts. With `either`, the seed decides."""
+        history: bool = False
+        """Keep earlier turns in the context, instead of showing only the current board."""
+
+    config: Config
+    min_reward = ILLEGAL_REWARD
+    max_turns = 5
+    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 6, "learning_rate": 2e-4, "lora_rank": 8}
+
+    def start(self, task: envhub.Task) -> list[envhub.Message]:
+        self.board = rules.EMPTY
+        opponent_starts = self.np_random.random() < 0.5
+        if self.config.first == "opponent" or (self.config.first == "either" and opponent_starts):
+            self._opponent_moves()
+        return [envhub.Message.system(RULES), self._view()]
+
+    def respond(self, message: envhub.Message) -> envhub.Step:
+        cell = read_move(message.text)
+        if cell is None or cell not in rules.free_cells(self.board):
+            return envhub.Step(rewards={"illegal": ILLEGAL_REWARD}, metrics=_metrics("illegal"), done=True)
+        self.board = rules.place(self.board, cell, "X")
+        if not rules.is_over(self.board):
+            self._opponent_moves()
+        if rules.is_over(self.board):
+            result = {"X": "win", "O": "loss", None: "draw"}[rules.winner(self.board)]
+            ending = f"{self._grid()}\nResult: {result}."
+            return envhub.Step(ending, rewards={"result": SCORES[result]}, metrics=_metrics(result), done=True)
+        if self.config.history:
+            return envhub.Step(self._view())
+        return envhub.Step(observation=[envhub.Message.system(RULES), self._view()])
+
+    def cut_short(self, reason: str) -> envhub.Step:
+        return envhub.Step(rewards={"cut_short": self.min_reward}, metrics=_metrics("unfinished"))
+
+    def expert(self, rng: np.random.Generator) -> str:
+        return str(rng.choice(rules.best_moves(self.board, "X")))
+
+    def random(self, rng: np.random.Generator) -> str:
+        return str(rng.choice(rules.free_cells(self.board)))
+
+    def _opponent_moves(self) -> None:
+        cells = rules.best_moves(self.board, "O") if self.config.opponent == "perfect" else rules.free_cells(self.board)
+        self.board = rules.place(self.board, cells[self.np_random.integers(len(cells))], "O")
+
+    def _grid(self) -> str:
+        return "\n".join(" ".join(self.board[row : row + 3]) for row in (0, 3, 6))
+
+    def _view(self) -> envhub.Message:
+        free = " ".join(map(str, rules.free_cells(self.board)))
+        return envhub.Message.user(f"{self._grid()}\nFree: {free}")
+
+
+def read_move(text: str) -> int | None:
+    """The cell that a reply names. It must hold exactly one number, so that listing several does not pay."""
+    numbers = re.findall(r"-?\d+", text)
+    return int(numbers[0]) if len(numbers) == 1 and len(numbers[0]) == 1 else None
+
+
+def _metrics(result: str) -> dict[str, float]:
+    return {name: float(result == name) for name in ("win", "draw", "illegal")} | {"score": SCORES.get(result, 0.0)}

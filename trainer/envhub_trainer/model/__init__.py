@@ -1,0 +1,1 @@
+"""The network that the local sampler and the learner share."""

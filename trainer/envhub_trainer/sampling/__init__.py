@@ -1,0 +1,1 @@
+"""One sampler interface, on transformers or on vLLM."""

@@ -1,0 +1,1 @@
+"""Between messages and token ids, and the tree that merges them."""
