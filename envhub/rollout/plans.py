@@ -5,7 +5,9 @@ from envhub.sdk.seeds import derive_seed
 from envhub.sdk.tasks import Split, TaskSet
 
 
-def training_groups(tasks: TaskSet, run_seed: int, step: int, start: int, groups: int, size: int) -> list[list[Episode]]:
+def training_groups(
+    tasks: TaskSet, run_seed: int, step: int, start: int, groups: int, size: int
+) -> list[list[Episode]]:
     """One step's groups, from place `start` of the task stream. A group's rollouts share their task and seed."""
     plan = []
     for group in range(groups):

@@ -1,6 +1,7 @@
 """The record of an episode, which training, evaluation and the store all share."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from envhub.sdk.messages import Message, Observation
@@ -58,3 +59,11 @@ class Trajectory:
         self.reward += reward
         for name, value in parts.items():
             self.rewards[name] = self.rewards.get(name, 0.0) + value
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common prefix of two runs of tokens, messages or characters."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next((index for index in range(length) if first[index] != second[index]), length)

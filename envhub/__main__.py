@@ -1,0 +1,3 @@
+from envhub.cli.app import main
+
+raise SystemExit(main())

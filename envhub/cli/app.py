@@ -1,0 +1,79 @@
+"""The `envhub` command: its subcommands, its exit codes and how failures read.
+
+Command modules import what they need when they run, so that `--help` stays quick.
+"""
+
+import logging
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from envhub.cli import hub, train
+from envhub.errors import EnvhubError, InputError, describe, redact
+from envhub.terminal import printable
+from envhub.version import __version__
+
+INTERRUPTED = 130
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("list")(hub.list_environments)
+app.command()(hub.info)
+app.command()(hub.install)
+app.command()(train.train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"envhub {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
+) -> None:
+    """Train and measure LLM agents on registered environments."""
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _complain(self.format(record))
+
+
+def _complain(text: str) -> None:
+    print(printable(redact(text)), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    debug = "--debug" in arguments
+    for name in ("envhub", "envhub_trainer"):
+        logger = logging.getLogger(name)
+        logger.handlers = [_Notices()]
+        logger.setLevel(logging.DEBUG if debug else logging.WARNING)
+    try:
+        app([argument for argument in arguments if argument != "--debug"], prog_name="envhub")
+    except SystemExit as exiting:
+        interrupt = _interrupt_behind(exiting)
+        if interrupt is None:
+            return int(exiting.code or 0)
+        _complain("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
+        return INTERRUPTED
+    except Exception as error:
+        if debug:
+            _complain(traceback.format_exc())
+        expected = isinstance(error, EnvhubError)
+        cause = str(error) if expected else f"{describe(error)}\nAdd --debug to see where."
+        _complain("\n".join([f"Error: {cause}", *getattr(error, "__notes__", ())]))
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:
+    """Typer turns Ctrl-C into an exit, and the interrupt's notes say how to continue."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error

@@ -1,0 +1,61 @@
+"""The commands that find and install environments."""
+
+import json
+
+from envhub.cli.options import AsJson, EnvName
+from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
+
+
+def list_environments(as_json: AsJson = False) -> None:
+    """List the environments."""
+    from envhub.hub.catalogue import catalogue
+    from envhub.hub.details import listing
+
+    rows = [listing(manifest) for manifest in catalogue().values()]
+    if as_json:
+        print_json({"environments": rows})
+    else:
+        columns = ["name", "version", "status", "summary"]
+        print_table(columns, ([row[column] for column in columns] for row in rows))
+
+
+def info(name: EnvName, as_json: AsJson = False) -> None:
+    """Show an environment's settings, tasks and recommendations."""
+    from envhub.hub.details import details
+
+    with plugins_on_stderr():
+        facts = details(name)
+    if as_json:
+        print_json(facts)
+        return
+    say(f"{name} {facts['version']} ({facts['status']})\n{facts['summary']}\n")
+    if "settings" not in facts:
+        say(f"`envhub install {name}` installs what it needs.")
+        return
+    tasks = ", ".join(f"{split} {'endless' if count is None else count}" for split, count in facts["tasks"].items())
+    recommended = ", ".join(f"{key}={value}" for key, value in facts["recommended"].items())
+    say(f"Tasks:       {tasks}\nTurn limit:  {facts['max_turns']}\nReplay:      {facts['replay']}")
+    say(f"Players:     {', '.join(facts['players']) or 'none'}\nRecommends:  {recommended or 'the defaults'}\n")
+    if facts["settings"]:
+        rows = [
+            [key, "required" if one["required"] else json.dumps(one["default"]).strip('"'), one["values"], one["about"]]
+            for key, one in facts["settings"].items()
+        ]
+        print_table(["--set", "default", "values", ""], rows)
+    say(f"\nTrain it with: envhub train {name}")
+
+
+def install(name: EnvName, as_json: AsJson = False) -> None:
+    """Install what a bundled environment needs, and check that it loads."""
+    from envhub.hub.catalogue import find
+    from envhub.hub.install import install as install_dependencies
+    from envhub.hub.loading import load
+
+    manifest = find(name)
+    with plugins_on_stderr():
+        added = install_dependencies(manifest)
+        load(name)
+    if as_json:
+        print_json({"name": name, "version": manifest.version, "installed": added})
+    else:
+        say(f"{name} {manifest.version} is ready. Train it with: envhub train {name}")

@@ -1,0 +1,44 @@
+"""Episodes in the store."""
+
+import json
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from envhub.sdk.trajectory import Trajectory
+from envhub.store.database import Store
+from envhub.store.trajectories import dump_trajectory, load_trajectory
+
+Phase = Literal["train", "held-out"]
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    trajectory: Trajectory
+    group: int
+    rollout: int = 0
+    advantage: float | None = None
+    """None if it was not trained on."""
+
+
+def add_episodes(connection: sqlite3.Connection, run: str, phase: Phase, step: int, played: Iterable[Played]) -> None:
+    connection.executemany(
+        "INSERT INTO episodes (run, phase, step, task_group, rollout, advantage, task, reward, turns, truncated, error,"
+        " trajectory) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        ((run, phase, step, one.group, one.rollout, one.advantage, *_columns(one.trajectory)) for one in played),
+    )
+
+
+def read_episodes(store: Store, run: str, phase: Phase, step: int) -> list[Played]:
+    rows = store.query("SELECT * FROM episodes WHERE run = ? AND phase = ? AND step = ? ORDER BY id", run, phase, step)
+    return [
+        Played(load_trajectory(json.loads(row["trajectory"])), row["task_group"], row["rollout"], row["advantage"])
+        for row in rows
+    ]
+
+
+def _columns(trajectory: Trajectory) -> tuple[object, ...]:
+    reward = trajectory.reward if trajectory.error is None else None
+    saved = json.dumps(dump_trajectory(trajectory), separators=(",", ":"))
+    return trajectory.task, reward, len(trajectory.calls), trajectory.truncated, trajectory.error, saved

@@ -1,0 +1,87 @@
+"""Training runs in the store."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from envhub.errors import InputError
+from envhub.home import home
+from envhub.rollout.summary import Summary
+from envhub.sdk.trajectory import Trajectory
+from envhub.store.database import Store
+from envhub.store.episodes import Played, add_episodes
+
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    env: str
+    env_version: str | None
+    model: str
+    config: dict[str, Any]
+    status: Status
+    created: float
+    updated: float
+
+
+def run_folder(name: str) -> Path:
+    """Where a run keeps its adapter and checkpoints."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", name):
+        raise InputError(f"{name[:120]!r} cannot name a run. Use up to 100 letters, digits, dots, dashes and _.")
+    return home() / "runs" / name
+
+
+def list_runs(store: Store) -> list[Run]:
+    """The most recently active first."""
+    rows = store.query("SELECT * FROM runs ORDER BY updated DESC")
+    return [Run(**row | {"config": json.loads(row["config"])}) for row in rows]
+
+
+class RunLog:
+    """One run's rows. Each method is one transaction."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self.name = store, name
+
+    def begin(self, env: str, env_version: str | None, model: str, config: dict[str, Any], after_step: int) -> None:
+        """Create the run, or reopen it and drop what it recorded past its checkpoint at `after_step`."""
+        with self._store.transaction() as connection:
+            connection.execute(
+                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, 'running', ?6, ?6)"
+                " ON CONFLICT (name) DO UPDATE SET config = ?5, status = 'running', updated = ?6",
+                (self.name, env, env_version, model, json.dumps(config), time.time()),
+            )
+            for table in ("steps", "held_out", "episodes"):
+                connection.execute(f"DELETE FROM {table} WHERE run = ? AND step > ?", (self.name, after_step))
+
+    def end(self, status: Status) -> None:
+        with self._store.transaction() as connection:
+            connection.execute(
+                "UPDATE runs SET status = ?, updated = ? WHERE name = ?", (status, time.time(), self.name)
+            )
+
+    def add_step(self, step: int, metrics: dict[str, Any], played: Iterable[Played]) -> None:
+        with self._store.transaction() as connection:
+            connection.execute("INSERT INTO steps VALUES (?, ?, ?)", (self.name, step, json.dumps(metrics)))
+            connection.execute("UPDATE runs SET updated = ? WHERE name = ?", (time.time(), self.name))
+            add_episodes(connection, self.name, "train", step, played)
+
+    def add_held_out(self, step: int, summary: Summary, trajectories: Sequence[Trajectory]) -> None:
+        with self._store.transaction() as connection:
+            connection.execute("INSERT INTO held_out VALUES (?, ?, ?)", (self.name, step, json.dumps(asdict(summary))))
+            played = (Played(trajectory, group) for group, trajectory in enumerate(trajectories))
+            add_episodes(connection, self.name, "held-out", step, played)
+
+    def steps(self) -> dict[int, dict[str, Any]]:
+        rows = self._store.query("SELECT step, metrics FROM steps WHERE run = ? ORDER BY step", self.name)
+        return {row["step"]: json.loads(row["metrics"]) for row in rows}
+
+    def held_out(self) -> dict[int, Summary]:
+        rows = self._store.query("SELECT step, summary FROM held_out WHERE run = ? ORDER BY step", self.name)
+        return {row["step"]: Summary(**json.loads(row["summary"])) for row in rows}

@@ -1,0 +1,72 @@
+"""Trajectories as JSON. Each context is saved as a change to the one before, so size grows linearly with turns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from envhub.sdk.messages import Message, Observation
+from envhub.sdk.trajectory import Call, Tokens, Trajectory, shared_length
+
+_EPISODE_FIELDS = ("task", "seed", "reward", "rewards", "metrics", "truncated", "error")
+_CALL_FIELDS = ("hit_token_limit", "seconds", "reward", "rewards")
+
+
+def dump_trajectory(trajectory: Trajectory) -> dict[str, Any]:
+    calls = []
+    context: Observation | None = None
+    ids: tuple[int, ...] = ()
+    for call in trajectory.calls:
+        saved = {name: getattr(call, name) for name in _CALL_FIELDS}
+        saved |= {"observation": _dump_change(context, call.observation), "reply": dump_message(call.reply)}
+        if tokens := call.tokens:
+            kept = shared_length(ids, tokens.prompt)
+            saved["tokens"] = {
+                "kept": kept,
+                "prompt": tokens.prompt[kept:],
+                "sampled": tokens.sampled,
+                "logprobs": tokens.logprobs,
+                "version": tokens.version,
+            }
+            ids = tokens.prompt + tokens.sampled
+        calls.append(saved)
+        context = call.observation.extended(call.reply)
+    final = trajectory.final and _dump_change(context, trajectory.final)
+    return {name: getattr(trajectory, name) for name in _EPISODE_FIELDS} | {"calls": calls, "final": final}
+
+
+def load_trajectory(saved: dict[str, Any]) -> Trajectory:
+    trajectory = Trajectory(**{name: saved[name] for name in _EPISODE_FIELDS})
+    context: Observation | None = None
+    ids: tuple[int, ...] = ()
+    for item in saved["calls"]:
+        observation, reply = _load_change(context, item["observation"]), Message.model_validate(item["reply"])
+        tokens = None
+        if part := item.get("tokens"):
+            prompt = (*ids[: part["kept"]], *part["prompt"])
+            tokens = Tokens(prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"])
+            ids = tokens.prompt + tokens.sampled
+        trajectory.calls.append(Call(observation, reply, tokens, **{name: item[name] for name in _CALL_FIELDS}))
+        context = observation.extended(reply)
+    trajectory.final = saved["final"] and _load_change(context, saved["final"])
+    return trajectory
+
+
+def dump_message(message: Message) -> dict[str, Any]:
+    return message.model_dump(mode="json", exclude_defaults=True)
+
+
+def _dump_change(before: Observation | None, after: Observation) -> dict[str, Any]:
+    kept = shared_length(before.messages, after.messages) if before else 0
+    changed = {
+        name
+        for name, field in Observation.model_fields.items()
+        if name != "messages" and getattr(after, name) != (getattr(before, name) if before else field.default)
+    }
+    options = after.model_dump(mode="json", include=changed) if changed else {}
+    return {"kept": kept, "messages": [dump_message(message) for message in after.messages[kept:]], **options}
+
+
+def _load_change(before: Observation | None, change: dict[str, Any]) -> Observation:
+    fields = dict(before or {}) | change
+    earlier: Sequence[Message] = before.messages if before else ()
+    fields["messages"] = (*earlier[: fields.pop("kept")], *change["messages"])
+    return Observation.model_validate(fields)

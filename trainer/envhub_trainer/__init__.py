@@ -1,0 +1,22 @@
+"""envhub's GRPO trainer. The names in `__all__` are the public API."""
+
+from typing import TYPE_CHECKING, Any
+
+from envhub_trainer.runs.config import TrainConfig
+from envhub_trainer.runs.result import TrainResult
+from envhub_trainer.runs.start import train
+
+if TYPE_CHECKING:
+    from envhub_trainer.learning.losses import LossInput
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Loaded on first use, so that a wrong setting is reported before torch's seconds of import.
+        if name == "LossInput":
+            from envhub_trainer.learning.losses import LossInput
+
+            return LossInput
+        raise AttributeError(f"module 'envhub_trainer' has no attribute {name!r}")
+
+
+__all__ = ["LossInput", "TrainConfig", "TrainResult", "train"]

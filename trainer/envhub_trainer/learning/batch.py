@@ -1,0 +1,93 @@
+"""A step's recorded calls, laid out for the model in chunks that fit a token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from envhub.sdk.trajectory import Tokens, shared_length
+from envhub_trainer.model.network import Logits, Network
+from envhub_trainer.tokens.tree import pack, rows
+
+_LOGITS_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequences: list[tuple[int, ...]]
+    counts: list[int]
+    """How many of each sequence's last positions predict a sampled token."""
+    tokens: Tensor
+    """Where those sampled tokens stand among the batch's."""
+
+    @property
+    def size(self) -> int:
+        pairs = zip([(), *self.sequences], self.sequences, strict=False)
+        return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in pairs)
+
+
+class Batch:
+    """The sampled tokens of all episodes in one flat order, which is the order of every tensor here."""
+
+    def __init__(self, episodes: Sequence[Sequence[Tokens]], network: Network, token_budget: int) -> None:
+        self._network = network
+        calls = [call for episode in episodes for call in episode]
+        owners = [index for index, episode in enumerate(episodes) for call in episode for _ in call.sampled]
+        self.episode = torch.tensor(owners, device=network.device)
+        self.targets = self.episode.new_tensor([token for call in calls for token in call.sampled])
+        self.versions = self.episode.new_tensor([call.version for call in calls for _ in call.sampled])
+        self.sampler_logprobs = torch.tensor(
+            [value for call in calls for value in call.logprobs], device=network.device
+        )
+        sequences = [_inputs(call) for call in calls]
+        starts = [0, *accumulate(len(call.sampled) for call in calls)]
+        self.chunks = [
+            Chunk(
+                [sequences[index] for index in group],
+                [len(calls[index].sampled) for index in group],
+                self.episode.new_tensor([place for index in group for place in range(*starts[index : index + 2])]),
+            )
+            for group in (pack(sequences, token_budget) if network.takes_trees else rows(sequences))
+        ]
+        self.tree_tokens = sum(chunk.size for chunk in self.chunks)
+        self.flat_tokens = sum(_flat_size(episode) for episode in episodes)
+
+    def score(self, chunk: Chunk, temperature: float, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy [tokens] at each of the chunk's sampled tokens."""
+        states, row_of, logits = self._network.forward(chunk.sequences, chunk.counts)
+        targets = self.targets[chunk.tokens]
+        step = max(1, _LOGITS_AT_ONCE // self._network.config.vocab_size)
+        # Logits over a whole vocabulary dwarf everything else, so beyond one slice they are recomputed, not kept.
+        recompute = len(states) > step and torch.is_grad_enabled()
+        scores = states.new_zeros((len(targets), 2), dtype=torch.float32)
+        for start in range(0, len(states), step):
+            here = ((row_of >= start) & (row_of < start + step)).nonzero()[:, 0]
+            inputs = (logits, states[start : start + step], row_of[here] - start, targets[here], temperature)
+            if recompute:
+                part = checkpoint(_score, *inputs, entropy_gradient, use_reentrant=False)
+            else:
+                part = _score(*inputs, entropy_gradient)
+            scores = scores.index_copy(0, here, part)
+        return scores[:, 0], scores[:, 1]
+
+
+def _score(
+    logits: Logits, states: Tensor, row_of: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
+) -> Tensor:
+    logprobs = (logits(states) / temperature).log_softmax(-1)
+    spread = logprobs if entropy_gradient else logprobs.detach()
+    entropy = -(spread.exp() * spread).sum(-1)
+    return torch.stack([logprobs[row_of, targets], entropy[row_of]], dim=1)
+
+
+def _inputs(call: Tokens) -> tuple[int, ...]:
+    return call.prompt + call.sampled[:-1]
+
+
+def _flat_size(episode: Sequence[Tokens]) -> int:
+    """What a trainer without trees would run: one row an episode, and another wherever its history was rewritten."""
+    sequences = [_inputs(call) for call in episode]
+    return sum(len(sequences[row[0]]) for row in rows(sequences))

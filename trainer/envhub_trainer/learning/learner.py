@@ -1,0 +1,98 @@
+"""One GRPO update of the LoRA."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from envhub.errors import EnvhubError
+from envhub.sdk.trajectory import Tokens
+from envhub_trainer.learning.batch import Batch
+from envhub_trainer.learning.losses import Loss, LossInput, kl_to_base, total_loss
+from envhub_trainer.model.network import Network
+
+
+@dataclass(frozen=True)
+class Example:
+    calls: Sequence[Tokens]
+    advantage: float
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    clip_low: float
+    clip_high: float
+    temperature: float = 1.0
+    max_tokens: int = 256
+    kl_weight: float = 0.0
+
+
+class Learner:
+    def __init__(self, network: Network, objective: Objective, token_budget: int) -> None:
+        self.network, self.objective, self._token_budget = network, objective, token_budget
+        self.optimizer = torch.optim.AdamW(network.parameters().values(), betas=(0.9, 0.99), weight_decay=0.0)
+
+    def backward(self, examples: Sequence[Example], version: int, entropy_weight: float = 0.0) -> dict[str, float]:
+        """Compute the gradient, and return statistics. `version` is that of the weights now."""
+        goal = self.objective
+        batch = Batch([example.calls for example in examples], self.network, self._token_budget)
+        advantages = batch.sampler_logprobs.new_tensor([example.advantage for example in examples])[batch.episode]
+
+        def record(logprobs: Tensor) -> LossInput:
+            sizes = len(examples), goal.max_tokens, goal.clip_low, goal.clip_high
+            return LossInput(logprobs, batch.sampler_logprobs, advantages, batch.episode, *sizes)
+
+        with self.network.lock:
+            self.optimizer.zero_grad()
+            base = None
+            if goal.kl_weight:
+                with self.network.model.disable_adapter():
+                    base = self._logprobs(batch)
+            # The loss always sees the whole batch, with one chunk live and the others constant. Their values
+            # matter to the live chunk's gradient only if the loss couples tokens, and then they are computed first.
+            coupled = not goal.loss.tokenwise and len(batch.chunks) > 1
+            logprobs = self._logprobs(batch) if coupled else batch.sampler_logprobs
+            entropy = torch.zeros_like(logprobs)
+            for chunk in batch.chunks:
+                live, live_entropy = batch.score(chunk, goal.temperature, entropy_gradient=bool(entropy_weight))
+                logprobs = logprobs.index_copy(0, chunk.tokens, live)
+                entropy = entropy.index_copy(0, chunk.tokens, live_entropy)
+                loss = total_loss(goal.loss, record(logprobs), entropy, entropy_weight, base, goal.kl_weight)
+                loss.backward()
+                logprobs, entropy = logprobs.detach(), entropy.detach()
+        statistics = {"loss": loss.item(), "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+        if base is not None:
+            statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
+        return statistics | _gaps(batch, logprobs, version)
+
+    def step(self, learning_rate: float, max_grad_norm: float) -> float:
+        """Apply the gradient, and return its norm before clipping."""
+        with self.network.lock:
+            norm = torch.nn.utils.clip_grad_norm_(self.network.parameters().values(), max_grad_norm)
+            if not norm.isfinite():
+                raise EnvhubError("The gradient is not finite, so it was not applied. Lower the learning rate.")
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return norm.item()
+
+    def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
+        """The gaps to the sampler alone, for a step that has nothing to learn from."""
+        batch = Batch([calls], self.network, self._token_budget)
+        with self.network.lock:
+            return _gaps(batch, self._logprobs(batch), version)
+
+    @torch.no_grad()
+    def _logprobs(self, batch: Batch) -> Tensor:
+        logprobs = torch.empty_like(batch.sampler_logprobs)
+        for chunk in batch.chunks:
+            logprobs[chunk.tokens] = batch.score(chunk, self.objective.temperature)[0]
+        return logprobs
+
+
+def _gaps(batch: Batch, logprobs: Tensor, version: int) -> dict[str, float]:
+    gaps = (logprobs - batch.sampler_logprobs)[batch.versions == version].abs()
+    return {"logprob_gap": gaps.max().item(), "mean_logprob_gap": gaps.mean().item()} if len(gaps) else {}

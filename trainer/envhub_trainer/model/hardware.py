@@ -1,0 +1,36 @@
+"""What this machine can train."""
+
+import torch
+
+from envhub.errors import InputError
+
+SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# GiB of free GPU memory: 16-bit weights, the sampler's cache, and one checkpointed batch.
+_MODELS_BY_MEMORY = ((18, "Qwen/Qwen3-4B-Instruct-2507"), (9, "Qwen/Qwen2.5-1.5B-Instruct"))
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if (device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()) or (
+        device.type == "mps" and not torch.backends.mps.is_available()
+    ):
+        raise InputError(f"torch finds no {name} device here. Leave `device` out, or set it to cpu.")
+    return device
+
+
+def pick_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    return "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+
+
+def free_memory(device: torch.device) -> int | None:
+    """In bytes, on a CUDA device."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
+def pick_model(free_bytes: int | None, dtype: str) -> str:
+    gibibytes = (free_bytes or 0) / 2**30 / (2 if dtype == "float32" else 1)
+    return next((model for needed, model in _MODELS_BY_MEMORY if gibibytes >= needed), SMALLEST_MODEL)

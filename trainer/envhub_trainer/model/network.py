@@ -1,0 +1,118 @@
+"""A causal language model with a LoRA, run on token trees where its architecture allows."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from envhub_trainer.model.attention import IMPLEMENTATION, Layout, Unsupported
+from envhub_trainer.tokens.tree import TokenTree
+
+log = logging.getLogger(__name__)
+
+Logits = Callable[[Tensor], Tensor]
+
+
+class Network:
+    """`model` is a PEFT model. The local sampler and the learner use the same one, and take turns by `lock`."""
+
+    def __init__(self, model: Any, tree: bool = True) -> None:
+        self.model = model.eval()
+        self.base = model.get_base_model()
+        self.config = self.base.config.get_text_config()
+        self.device: torch.device = self.base.device
+        self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
+        self.lock = threading.RLock()
+        self.takes_trees = tree and self._switch_to_trees()
+        if tree and not self.takes_trees:
+            log.warning(
+                "%s cannot take a tree attention mask, so batches run as flat rows: the same result, more slowly.",
+                type(self.base).__name__,
+            )
+
+    @property
+    def max_context(self) -> int:
+        return int(getattr(self.config, "max_position_embeddings", None) or 1 << 20)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The LoRA's."""
+        return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    def checkpoint_activations(self) -> None:
+        """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout."""
+        for layer in self.base.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(_checkpointed, layer.forward)
+
+    def hidden(self, layout: Layout) -> Tensor:
+        """The last hidden state [nodes, width] of each of the layout's nodes."""
+        output = self.base.base_model(
+            input_ids=layout.ids, position_ids=layout.positions, use_cache=False, envhub_layout=layout
+        )
+        state: Tensor = output.last_hidden_state[0]
+        return state
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Float32 logits [nodes, vocabulary]."""
+        logits: Tensor = self.base.get_output_embeddings()(hidden).float()
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    def forward(self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int]) -> tuple[Tensor, Tensor, Logits]:
+        """Run the sequences, of which only the last `counts[i]` positions matter.
+
+        Returns the states of the distinct such positions, each position's row among them, and the function that
+        turns states into logits. Without trees, every sequence must be a prefix of the first.
+        """
+        tree = TokenTree()
+        branches = [tree.insert(sequence) for sequence in sequences]
+        wanted = [node for branch, count in zip(branches, counts, strict=True) for node in branch.path[-count:]]
+        nodes, rows = torch.tensor(wanted, device=self.device).unique(return_inverse=True)
+        if self.takes_trees:
+            return self.hidden(Layout(tree, branches, self.device))[nodes], rows, self.head
+        ids = torch.tensor([sequences[0]], device=self.device)
+        logits = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
+        return (logits if len(logits) == len(nodes) else logits[nodes]), rows, Tensor.float
+
+    @torch.no_grad()
+    def logprobs(self, ids: Sequence[int]) -> list[float]:
+        """The log-probability of each token after the first, at temperature 1."""
+        with self.lock:
+            states, _, logits = self.forward([tuple(ids[:-1])], [len(ids) - 1])
+            targets = torch.tensor(ids[1:], device=self.device)
+            return logits(states).log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
+
+    @torch.no_grad()
+    def _switch_to_trees(self) -> bool:
+        """Use tree attention if, on a small tree, it gives what the model's own attention gives on flat rows."""
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        if not kinds <= {"full_attention", "sliding_attention"} or not self.base._supports_attention_backend:
+            return False
+        flat = [(3, 4, 5, 6, 7, 8, 9), (3, 4, 9, 8, 7, 6, 5), (10, 11, 12, 13, 14, 15, 16)]
+        expected = self.base(input_ids=torch.tensor(flat, device=self.device), use_cache=False).logits.flatten(0, 1)
+        original = self.base.config._attn_implementation
+        self.base.set_attn_implementation(IMPLEMENTATION)
+        self.takes_trees = True
+        try:
+            states, rows, logits = self.forward(flat, [len(row) for row in flat])
+            error = (logits(states)[rows] - expected).abs().mean() / expected.float().std()
+            if error < (1e-3 if self.dtype == torch.float32 else 0.1):
+                return True
+        except (Unsupported, AttributeError, TypeError, RuntimeError):
+            log.debug("The tree probe failed", exc_info=True)
+        self.base.set_attn_implementation(original)
+        return False
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    run = partial(forward, **kwargs)
+    return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)

@@ -1,0 +1,97 @@
+"""A run's folder: a checkpoint after each step, and the finished adapter.
+
+Each is written under another name and then renamed, so any folder that exists is whole.
+"""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from peft import set_peft_model_state_dict
+from safetensors.torch import load_file
+
+from envhub.errors import EnvhubError, describe, newer_format
+from envhub_trainer.learning.learner import Learner
+
+FORMAT = 1
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Beside the weights and the optimizer, all that the next step depends on. Seeds derive from the step."""
+
+    step: int = 0
+    tasks_drawn: int = 0
+    entropy_boost: float = 0.0
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path, keep: int) -> None:
+        self._run, self._root, self._keep = run_folder, run_folder / "checkpoints", keep
+
+    def folder(self, step: int) -> Path:
+        return self._root / f"step-{step:08}"
+
+    def save(self, position: Position, learner: Learner) -> Path:
+        staged = _emptied(self._root / "partial")
+        # "auto" would ask the Hub about the base model at every step.
+        learner.network.model.save_pretrained(staged, save_embedding_layers=False)
+        (staged / "README.md").unlink(missing_ok=True)
+        torch.save(learner.optimizer.state_dict(), staged / "optimizer.pt")
+        (staged / "position.json").write_text(json.dumps({"format": FORMAT, **asdict(position)}))
+        _replace(staged, self.folder(position.step))
+        return self.folder(position.step)
+
+    def prune(self) -> None:
+        for folder in self._saved()[: -self._keep]:
+            shutil.rmtree(folder.rename(_emptied(self._root / "partial") / "old").parent)
+
+    def latest(self) -> Position:
+        if not (saved := self._saved()):
+            raise EnvhubError(f"There is no checkpoint in {self._root}. Start a new run.")
+        try:
+            fields = json.loads((saved[-1] / "position.json").read_text())
+            if (found := fields.pop("format")) > FORMAT:
+                raise newer_format(f"The checkpoint {saved[-1]}", found, FORMAT)
+            return Position(**fields)
+        except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise _damaged(saved[-1], error) from error
+
+    def restore(self, position: Position, learner: Learner) -> Path:
+        folder = self.folder(position.step)
+        try:
+            set_peft_model_state_dict(learner.network.model, load_file(folder / "adapter_model.safetensors"))
+            learner.optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
+        except Exception as error:  # safetensors, pickle and torch each raise their own kinds.
+            raise _damaged(folder, error) from error
+        return folder
+
+    def export(self, step: int) -> Path:
+        """Copy a checkpoint's adapter to the run's `adapter` folder, whose path never changes."""
+        staged = _emptied(self._run / "adapter.partial")
+        for name in _ADAPTER_FILES:
+            shutil.copyfile(self.folder(step) / name, staged / name)
+        _replace(staged, self._run / "adapter")
+        return self._run / "adapter"
+
+    def _saved(self) -> list[Path]:
+        return sorted(self._root.glob("step-" + "[0-9]" * 8))
+
+
+def _emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _replace(staged: Path, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    staged.rename(folder)
+
+
+def _damaged(folder: Path, error: Exception) -> EnvhubError:
+    cause = describe(error).splitlines()[0][:200]
+    return EnvhubError(f"The checkpoint {folder} is damaged ({cause}). Delete it to resume from the one before.")

@@ -1,0 +1,114 @@
+"""A run's settings, and how their sources combine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
+
+from envhub.errors import InputError, did_you_mean
+
+LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
+
+
+class TrainConfig(BaseModel):
+    """docs/training.md explains each setting. Only those that are set override an environment's recommendations."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    run: str | None = None
+    resume: bool = False
+    env: dict[str, Any] = {}
+    seed: int = 0
+
+    model: str | None = Field(default=None, min_length=1)
+    template: dict[str, JsonValue] = {}
+    lora_rank: int = Field(default=16, ge=1, le=512)
+    lora_alpha: float | None = Field(default=None, gt=0)
+
+    steps: int = Field(default=50, ge=0, le=10_000_000)
+    groups: int = Field(default=4, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=2, le=1024)
+    temperature: float = Field(default=1.0, ge=0.05, le=10)
+    max_tokens: int = Field(default=256, ge=1)
+    max_context: int | None = Field(default=None, ge=2)
+
+    loss: str | Callable[..., Any] = "dapo"
+    learning_rate: float = Field(default=5e-5, gt=0, le=1)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    clip_low: float | None = Field(default=None, ge=0, le=1)
+    clip_high: float | None = Field(default=None, ge=0)
+    scale_advantages: bool | None = None
+    kl_weight: float = Field(default=0.0, ge=0)
+    entropy_weight: float = Field(default=0.0, ge=0)
+    entropy_floor: float = Field(default=0.0, ge=0)
+
+    split: Literal["val", "test"] = "val"
+    eval_tasks: int = Field(default=200, ge=1, le=1_000_000)
+    eval_temperature: float = Field(default=0.0, ge=0, le=10)
+    eval_every: int = Field(default=0, ge=0)
+
+    backend: Literal["local", "vllm"] | None = None
+    vllm_url: str | None = None
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,2})?)$")
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    token_budget: int | None = Field(default=None, ge=1)
+    tree: bool = True
+    checkpoint_activations: bool | None = None
+    concurrency: int = Field(default=256, ge=1, le=4096)
+    keep_checkpoints: int = Field(default=2, ge=1)
+
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, loss: Any) -> Any:
+        if isinstance(loss, str) and (loss := loss.lower()) not in LOSS_NAMES:
+            raise ValueError(f"choose one of {', '.join(LOSS_NAMES)}.{did_you_mean(loss, LOSS_NAMES)}")
+        return loss
+
+    @field_serializer("loss")
+    def _loss_name(self, loss: Any) -> str:
+        return loss if isinstance(loss, str) else f"custom:{getattr(loss, '__name__', type(loss).__name__)}"
+
+    @field_validator("vllm_url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("the address is stored, so it may hold no password or query. Put a key in VLLM_API_KEY")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give an address such as http://127.0.0.1:8000")
+        return parts.geturl()
+
+    @model_validator(mode="after")
+    def _one_backend(self) -> Self:
+        if self.backend == "local" and self.vllm_url:
+            raise ValueError("the local backend takes no vllm_url. Leave one of them out")
+        return self
+
+
+FIXED = (
+    *("env", "seed", "model", "template", "lora_rank", "lora_alpha"),
+    *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
+)
+"""What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. The tables `env` and `template` merge key by key."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = {**merged[key], **value} if both_tables else value
+    return merged
+
+
+def normalized(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Read `Learning-Rate` as `learning_rate`, as people write keys both ways."""
+    keys: dict[str, str] = {}
+    for key in settings:
+        if (first := keys.setdefault(key.strip().lower().replace("-", "_"), key)) != key:
+            raise InputError(f"{first!r} and {key!r} are the same setting. Remove one.")
+    return {name: settings[key] for name, key in keys.items()}

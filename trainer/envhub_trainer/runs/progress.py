@@ -1,0 +1,77 @@
+"""A run's progress on stderr: one line a step, and live bars on a terminal."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from envhub.rollout.summary import Summary
+from envhub.terminal import printable
+
+
+class Progress:
+    def __init__(self, enabled: bool = True) -> None:
+        self._console = Console(stderr=True, quiet=not enabled, markup=False, highlight=False, emoji=False)
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn("{task.completed:.0f}/{task.total:.0f}"),
+            bars.TimeElapsedColumn(),
+            bars.TextColumn("{task.fields[eta]}"),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=2,
+            disable=not enabled or not self._console.is_terminal,
+        )
+        self._steps: bars.TaskID | None = None
+        self._seconds: deque[float] = deque(maxlen=5)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def say(self, line: str) -> None:
+        self._console.print(printable(line), soft_wrap=True)
+
+    @contextmanager
+    def activity(self, label: str, total: int | None = None) -> Iterator[Callable[[], None]]:
+        self._bars.start()  # Not before, so that a model's download can draw its own bars.
+        task = self._bars.add_task(label, total=total, eta="")
+        try:
+            yield lambda: self._bars.advance(task)
+        finally:
+            self._bars.remove_task(task)
+
+    def begin_step(self, step: int, steps: int) -> None:
+        if self._steps is None:
+            self._steps = self._bars.add_task("steps", total=steps, completed=step - 1, eta="")
+
+    def end_step(self, step: int, steps: int, metrics: Mapping[str, Any]) -> None:
+        self._seconds.append(metrics["seconds"])
+        minutes, seconds = divmod(round(statistics.fmean(self._seconds) * (steps - step)), 60)
+        eta = f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        if self._steps is not None:
+            self._bars.update(self._steps, completed=step, eta=eta)
+        parts = [
+            f"step {step:{len(str(steps))}}/{steps}",
+            f"reward {metrics['reward']:+.2f}",
+            f"entropy {metrics['entropy']:.2f}",
+            f"groups {metrics['trained_groups']}/{metrics['groups']}",
+            f"gap {metrics.get('logprob_gap', 0):.0e}",
+            *(f"{name} {metrics[name]}" for name in ("errors", "truncated") if metrics[name]),
+            f"{metrics['seconds']:.1f}s",
+            eta,
+        ]
+        self.say("  ".join(parts))
+
+    def held_out(self, step: int, split: str, summary: Summary) -> None:
+        figures = {"reward": summary.reward, **summary.metrics}
+        self.say(f"{split} at step {step}:  " + "  ".join(f"{name} {value:.2f}" for name, value in figures.items()))

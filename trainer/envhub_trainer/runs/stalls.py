@@ -1,0 +1,40 @@
+"""Noticing that a run has stopped learning, and holding its entropy up so that it does not."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_STEPS = 3
+_GROUPS = 12
+_LOW_ENTROPY = 0.15
+_BOOST_RATE = 0.05
+_MOST_BOOST = 0.5
+
+
+def diagnose(history: Sequence[Mapping[str, Any]]) -> str | None:
+    """Why the latest steps had nothing to learn from. None if they had."""
+    idle: list[Mapping[str, Any]] = []
+    for metrics in reversed(history):
+        if metrics["trained_groups"] or (len(idle) >= _STEPS and sum(one["groups"] for one in idle) >= _GROUPS):
+            break
+        idle.append(metrics)
+    groups = sum(metrics["groups"] for metrics in idle)
+    if len(idle) < _STEPS or groups < _GROUPS:
+        return None
+    entropy = sum(metrics["entropy"] for metrics in idle) / len(idle)
+    fact = f"each of the last {groups} groups had equal rewards, so nothing is being learned"
+    if entropy < _LOW_ENTROPY:
+        return (
+            f"The policy has collapsed onto one fixed rule: its entropy is {entropy:.3f}, and {fact}. Unless the task "
+            "is solved, train again with a higher entropy_floor or a lower learning_rate."
+        )
+    return (
+        f"No signal: the replies vary, but {fact}. If every rollout fails, use an easier setting, partial credit or a "
+        "stronger model. If every one succeeds, use a harder setting."
+    )
+
+
+def next_entropy_boost(boost: float, entropy: float, floor: float) -> float:
+    """The extra entropy weight, which grows while entropy is under the floor and shrinks while it is over."""
+    if not floor:
+        return 0.0
+    return min(max(boost + _BOOST_RATE * max(-1.0, 1 - entropy / floor), 0.0), _MOST_BOOST)

@@ -1,0 +1,142 @@
+"""The way into a run: everything that can be checked before the model loads."""
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from envhub.errors import EnvhubError, InputError, did_you_mean
+from envhub.home import home_folder
+from envhub.hub.loading import Environment, EnvSource, environment
+from envhub.store.database import Store
+from envhub.store.runs import Run, RunLog, list_runs, run_folder
+from envhub.validation import read_toml, validate
+from envhub_trainer.runs.config import FIXED, TrainConfig, layered, normalized
+from envhub_trainer.runs.progress import Progress
+from envhub_trainer.runs.result import TrainResult
+
+_EXTRA = ("torch", "transformers", "peft", "trl", "httpx")
+
+
+def train(
+    env: EnvSource,
+    /,
+    config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    *,
+    progress: bool = True,
+    **settings: Any,
+) -> TrainResult:
+    """Train a LoRA on an environment with GRPO, and score it on held-out tasks before and after.
+
+    Args:
+        env: A registered name, an `envhub.Env` class, or a function that returns a new, perhaps wrapped, instance.
+        config: A `TrainConfig`, a mapping, or the path of a TOML file.
+        progress: Whether to show progress on stderr.
+        **settings: Fields of `TrainConfig`, which override `config`.
+    """
+    given = layered(_settings_in(config), settings)
+    asked = validate(TrainConfig, given, "Training settings")
+    played = environment(env, asked.env) if not asked.resume else None
+    with ExitStack() as stack:
+        store = stack.enter_context(Store())
+        if played is None:
+            earlier = _run_to_resume(store, asked.run, env, asked)
+            played, full = _resumed(earlier, env, given)
+            name = earlier.name
+        else:
+            full = validate(TrainConfig, layered(played.recommended, given), f"Settings that {played.name} recommends")
+            name = asked.run or _unused_name(store, played.name)
+        stack.enter_context(_claim(name))
+        if not asked.resume and name.lower() in (run.name.lower() for run in list_runs(store)):
+            raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
+        for split in ("train", full.split):
+            played.tasks.at(split, 0)  # An empty split is an error now, not after the model has loaded.
+        _require_extra()
+        client = None
+        if full.vllm_url:
+            from envhub_trainer.sampling.vllm_client import VllmClient
+
+            client = stack.enter_context(closing(VllmClient(full.vllm_url)))
+        elif full.backend == "vllm":
+            raise InputError("The vllm backend needs a running server. Give its address with --vllm-url.")
+        shown = stack.enter_context(Progress(enabled=progress))
+
+        from envhub_trainer.runs.assembly import run_training
+
+        return run_training(played, full.model_copy(update={"run": name}), RunLog(store, name), client, shown)
+
+
+def _settings_in(config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
+    if isinstance(config, TrainConfig):
+        return {name: getattr(config, name) for name in config.model_fields_set}
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    settings = normalized(read_toml(Path(config).expanduser()))
+    validate(TrainConfig, settings, str(config))
+    return settings
+
+
+def _run_to_resume(store: Store, name: str | None, env: EnvSource, asked: TrainConfig) -> Run:
+    runs = list_runs(store)
+    if name is None:
+        env_name = env if isinstance(env, str) else environment(env, asked.env).name
+        if latest := next((run for run in runs if run.env == env_name), None):
+            return latest
+        hint = did_you_mean(env_name, (run.env for run in runs))
+        raise InputError(f"There is no run of {env_name!r} to resume.{hint} Leave out --resume to start one.")
+    if named := next((run for run in runs if run.name == name), None):
+        return named
+    raise InputError(f"There is no run named {name!r} to resume.{did_you_mean(name, (run.name for run in runs))}")
+
+
+def _resumed(earlier: Run, env: EnvSource, given: dict[str, Any]) -> tuple[Environment, TrainConfig]:
+    """The stored settings under the given ones. Where it samples is chosen anew each time."""
+    if isinstance(env, str) and env != earlier.env:
+        raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {env}.")
+    stored = {key: value for key, value in earlier.config.items() if key not in ("backend", "vllm_url")}
+    if stored["loss"].startswith("custom:") and "loss" not in given:
+        raise InputError(f"The run {earlier.name!r} has a loss of its own. Resume it from Python, and pass `loss`.")
+    if not isinstance(env, str | type):
+        stored["env"] = {}  # A factory fixes its own settings, and need not take them as keywords.
+    config = validate(TrainConfig, layered(stored, given), "Training settings")
+    played = environment(env, config.env)
+    now = config.model_dump(mode="json") | {"env": played.settings, "environment": [played.name, played.version]}
+    now["model"] = str(Path(now["model"]).resolve()) if Path(now["model"]).is_dir() else now["model"]
+    then = earlier.config | {"environment": [earlier.env, earlier.env_version]}
+    for key in ("environment", *FIXED):
+        if now[key] != then[key]:
+            raise InputError(
+                f"The run {earlier.name!r} has {key} = {then[key]!r}, and cannot resume with {now[key]!r}. "
+                "Keep the old value, or start a new run."
+            )
+    return played, config
+
+
+def _unused_name(store: Store, env: str) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", env.lower()).strip("-")[:80] or "run"
+    taken = {run.name.lower() for run in list_runs(store)}
+    for number in itertools.count(1):
+        if (name := f"{stem}-{number}") not in taken and not run_folder(name).exists():
+            with suppress(InputError), _claim(name):
+                break
+    return name
+
+
+def _claim(name: str) -> Any:
+    """A lock on the run, which the system lets go of if this process dies."""
+    lock = FileLock(home_folder("locks") / f"{run_folder(name).name.lower()}.lock")
+    try:
+        return lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is training the run {name!r}. Stop it, or pick another name.") from None
+
+
+def _require_extra() -> None:
+    if missing := [package for package in _EXTRA if find_spec(package) is None]:
+        raise EnvhubError(f"Training needs {missing[0]}. In envhub's checkout, run: pip install '.[train]'")

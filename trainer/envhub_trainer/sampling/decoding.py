@@ -1,0 +1,138 @@
+"""Next-token logits for many growing sequences, reusing earlier work."""
+
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from envhub_trainer.model.attention import Layout, NodeCache
+from envhub_trainer.model.network import Network
+from envhub_trainer.tokens.tree import Branch, TokenTree
+
+_PREFILL_TOKENS = 2048
+_FINISHED_KEPT = 1024
+
+
+class Decoder(Protocol):
+    computed: int
+    """Tokens that have gone through the model."""
+
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+        """Take on a job, unless its tokens would not fit beside those of the jobs under way."""
+
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
+        """Append tokens to each job, none to one just admitted, and return logits [jobs, vocabulary]."""
+
+    def release(self, job: Hashable) -> None: ...
+
+
+class TreeDecoder:
+    """All jobs live in one token tree whose nodes stay cached, so a shared prefix or an earlier turn is free."""
+
+    def __init__(self, network: Network, capacity: int) -> None:
+        self.computed = 0
+        self._network, self._capacity = network, capacity
+        self._tree, self._cache = TokenTree(), NodeCache()
+        self._pending: list[Branch] = []
+        self._paths: dict[Hashable, list[int]] = {}
+        self._longest: dict[Hashable, int] = {}
+        self._finished: deque[list[int]] = deque(maxlen=_FINISHED_KEPT)
+
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+        if self._spare() < self._cost(prompt, max_tokens) and self._finished:
+            self._evict(len(prompt) + max_tokens)
+        if self._spare() < self._cost(prompt, max_tokens) and self._paths:
+            return False
+        self._paths[job], self._longest[job] = [], len(prompt) + max_tokens
+        for start in range(0, len(prompt), _PREFILL_TOKENS):
+            self._extend(job, prompt[start : start + _PREFILL_TOKENS])
+        return True
+
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
+        for job, ids in tokens.items():
+            self._extend(job, ids)
+        self._compute()
+        ends = [self._paths[job][-1] for job in tokens]
+        row = {node: index for index, node in enumerate(dict.fromkeys(ends))}
+        return self._network.head(self._cache.read("hidden", list(row)))[[row[node] for node in ends]]
+
+    def release(self, job: Hashable) -> None:
+        self._finished.append(self._paths.pop(job))
+        del self._longest[job]
+
+    def _cost(self, prompt: Sequence[int], max_tokens: int) -> int:
+        return len(prompt) - len(self._tree.match(prompt)) + max_tokens
+
+    def _spare(self) -> int:
+        promised = sum(self._longest[job] - len(path) for job, path in self._paths.items())
+        return self._capacity - len(self._tree) - promised
+
+    def _extend(self, job: Hashable, ids: Sequence[int]) -> None:
+        branch = self._tree.insert(ids, after=self._paths[job])
+        self._paths[job] = branch.path
+        if branch.fresh:
+            if sum(other.fresh for other in self._pending) + branch.fresh > _PREFILL_TOKENS:
+                self._compute()
+            self._pending.append(branch)
+
+    def _compute(self) -> None:
+        if self._pending:
+            layout = Layout(self._tree, self._pending, self._network.device, self._cache)
+            self._cache.write("hidden", layout.start, self._network.hidden(layout))
+            self.computed += layout.ids.shape[1]
+            self._pending = []
+
+    def _evict(self, needed: int) -> None:
+        """Keep the jobs under way, and the latest finished ones while half of the room stays free."""
+        self._compute()
+        old, self._tree = self._tree, TokenTree()
+        kept: list[int] = []
+
+        def carry(path: list[int]) -> list[int]:
+            branch = self._tree.insert([old.tokens[node] for node in path])
+            kept.extend(path[len(path) - branch.fresh :])
+            return branch.path
+
+        self._paths = {job: carry(path) for job, path in self._paths.items()}
+        room = len(self._tree) + (self._spare() - needed) // 2
+        finished, self._finished = self._finished, deque(maxlen=_FINISHED_KEPT)
+        while finished and len(self._tree) + len(finished[-1]) <= room:
+            self._finished.appendleft(carry(finished.pop()))
+        self._cache.keep(kept)
+
+
+class FlatDecoder:
+    """For models that take no tree: each job runs alone, on the model's own cache, which lasts for one reply."""
+
+    _MOST_JOBS = 16
+
+    def __init__(self, network: Network) -> None:
+        self.computed = 0
+        self._network = network
+        self._unread: dict[Hashable, list[int]] = {}
+        self._caches: dict[Hashable, dict[str, Any]] = {}
+
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+        if len(self._unread) >= self._MOST_JOBS:
+            return False
+        self._unread[job], self._caches[job] = list(prompt), {}
+        return True
+
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
+        return torch.stack([self._next(job, [*self._unread[job], *ids]) for job, ids in tokens.items()])
+
+    def release(self, job: Hashable) -> None:
+        del self._unread[job], self._caches[job]
+
+    def _next(self, job: Hashable, ids: list[int]) -> Tensor:
+        inputs = torch.tensor([ids], device=self._network.device)
+        output = dict(self._network.base(input_ids=inputs, use_cache=True, logits_to_keep=1, **self._caches[job]))
+        self.computed += len(ids)
+        # The cache's name differs between architectures and versions. With none, the whole text runs again.
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in output][:1]
+        self._caches[job] = {name: output[name] for name in names}
+        self._unread[job] = [] if names else ids
+        logits: Tensor = output["logits"][0, -1].float()
+        return logits

@@ -1,0 +1,161 @@
+"""Sampling with transformers, from the learner's own weights."""
+
+import queue
+import random
+import threading
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from envhub.errors import EnvhubError
+from envhub.sdk.trajectory import Tokens
+from envhub_trainer.model.hardware import free_memory
+from envhub_trainer.model.network import Network
+from envhub_trainer.sampling.decoding import Decoder, FlatDecoder, TreeDecoder
+from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP, Decode, Request
+
+_MOST_JOBS = 256
+_QUIET_SECONDS = 0.004
+_CACHE_BYTES = 1 << 30
+
+
+@dataclass(eq=False)
+class _Job:
+    request: Request
+    draws: random.Random
+    result: Future[Tokens] = field(default_factory=Future)
+    sampled: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class LocalSampler:
+    """One thread decodes every live request together. Requests join and leave between tokens."""
+
+    def __init__(self, network: Network, decode: Decode, cache_tokens: int | None = None) -> None:
+        self.max_context = network.max_context
+        self.gap_limit = FLOAT32_GAP if network.dtype == torch.float32 else HALF_PRECISION_GAP
+        self._network, self._decode = network, decode
+        self._cache_tokens = cache_tokens or _tokens_that_fit(network)
+        self._version = 0
+        self.decoder = self._fresh_decoder()
+        self._arrivals: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._closed = False
+        self._closing = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="envhub-sampler", daemon=True)
+        self._thread.start()
+
+    def sample(self, request: Request) -> Tokens:
+        job = _Job(request, random.Random(request.seed))
+        with self._closing:
+            self._refuse_if_closed()
+            self._arrivals.put(job)
+        return job.result.result()
+
+    def publish(self, version: int, adapter: Path) -> None:
+        with self._network.lock:
+            self._version, self.decoder = version, self._fresh_decoder()
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+            self._arrivals.put(None)
+        self._thread.join()
+        while not self._arrivals.empty():
+            if job := self._arrivals.get():
+                job.result.set_exception(EnvhubError("The sampler is closed."))
+
+    def _fresh_decoder(self) -> Decoder:
+        network = self._network
+        return TreeDecoder(network, self._cache_tokens) if network.takes_trees else FlatDecoder(network)
+
+    def _serve(self) -> None:
+        waiting: deque[_Job] = deque()
+        while not self._closed:
+            self._collect(waiting, timeout=None)
+            live: list[_Job] = []
+            # Held until no reply is half drawn, so that each comes from one version of the weights.
+            with self._network.lock, torch.no_grad():
+                try:
+                    while live or waiting:
+                        self._refuse_if_closed()
+                        self._admit(waiting, live)
+                        live = self._draw_next(live)
+                        self._collect(waiting, timeout=0)
+                except Exception as error:
+                    self.decoder = self._fresh_decoder()
+                    for job in (*live, *waiting):
+                        if not job.result.done():
+                            job.result.set_exception(error)
+                    waiting.clear()
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise EnvhubError("The sampler is closed.")
+
+    def _collect(self, waiting: deque[_Job], timeout: float | None) -> None:
+        """Take what has arrived. Once one request comes, wait a moment for the rest of its wave."""
+        try:
+            while len(waiting) < _MOST_JOBS:
+                job = self._arrivals.get(timeout=timeout)
+                if job is None:
+                    return
+                waiting.append(job)
+                timeout = _QUIET_SECONDS
+        except queue.Empty:
+            pass
+
+    def _admit(self, waiting: deque[_Job], live: list[_Job]) -> None:
+        while waiting and len(live) < _MOST_JOBS:
+            request = waiting[0].request
+            if not self.decoder.admit(waiting[0], request.prompt, request.max_tokens):
+                return
+            live.append(waiting.popleft())
+
+    def _draw_next(self, live: list[_Job]) -> list[_Job]:
+        """Draw one token for each job, and return those that go on."""
+        logits = self.decoder.advance({job: job.sampled[-1:] for job in live})
+        temperatures = logits.new_tensor([job.request.temperature for job in live])
+        tokens, logprobs = _draw(logits, temperatures, logits.new_tensor([job.draws.random() for job in live]))
+        going_on = []
+        for job, token, logprob in zip(live, tokens, logprobs, strict=True):
+            job.sampled.append(token)
+            job.logprobs.append(logprob)
+            if self._has_ended(job):
+                self.decoder.release(job)
+                job.result.set_result(
+                    Tokens(job.request.prompt, tuple(job.sampled), tuple(job.logprobs), self._version)
+                )
+            else:
+                going_on.append(job)
+        return going_on
+
+    def _has_ended(self, job: _Job) -> bool:
+        request = job.request
+        if job.sampled[-1] in request.stop_ids or len(job.sampled) >= request.max_tokens:
+            return True
+        return any(stop in self._decode(job.sampled[-len(stop.encode()) - 1 :]) for stop in request.stop)
+
+
+def _draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[list[int], list[float]]:
+    """Invert each row's distribution at its own uniform number, so a reply does not depend on its batch."""
+    greedy = temperatures == 0
+    logprobs = (logits / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise EnvhubError("The model's logits are not finite. Lower the learning rate, or use dtype float32.")
+    points = uniforms.clamp(min=1e-30)[:, None] * cumulative[:, -1:]
+    tokens = torch.where(greedy, logits.argmax(-1), torch.searchsorted(cumulative, points)[:, 0])
+    return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+
+
+def _tokens_that_fit(network: Network) -> int:
+    config = network.config
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    numbers = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+    free = free_memory(network.device)
+    return int((free // 4 if free else _CACHE_BYTES) // ((numbers + config.hidden_size) * network.dtype.itemsize))

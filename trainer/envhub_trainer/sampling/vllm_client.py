@@ -1,0 +1,106 @@
+"""The HTTP calls to a vLLM server. It imports no torch, so that a wrong address fails at once."""
+
+import os
+import ssl
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from envhub.errors import EnvhubError, redact
+
+_START_HINT = "Start it with `VLLM_ALLOW_RUNTIME_LORA_UPDATING=True vllm serve MODEL --enable-lora --host 127.0.0.1`."
+_ATTEMPTS = 3
+
+
+class VllmError(EnvhubError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class VllmClient:
+    def __init__(self, url: str, timeout: float = 600.0) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        key = os.environ.get("VLLM_API_KEY", "").strip()
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(timeout, connect=5),
+            # vLLM closes idle connections after 5 seconds.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=2),
+            verify=ssl.create_default_context(),
+            trust_env=httpx.URL(self.url).host not in ("localhost", "127.0.0.1", "::1"),
+        )
+        try:
+            base = next(model for model in self._json("GET", "/v1/models", timeout=10)["data"] if not model["parent"])
+            self.base_name: str = base["id"]
+            self.base_source: str = base["root"]
+            self.max_context = int(base["max_model_len"])
+        except (KeyError, TypeError, StopIteration) as error:
+            self.close()
+            raise VllmError(f"The server at {self.url} does not answer as vLLM does. {_START_HINT}") from error
+        except VllmError:
+            self.close()
+            raise
+
+    def complete(self, model: str, prompt: list[int], **options: Any) -> dict[str, Any]:
+        """One completion's choice. vLLM fills what is left out from the model's generation config, so send all."""
+        neutral = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+        neutral |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+        body = {"model": model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **neutral, **options}
+        answer = self._json("POST", "/v1/completions", json=body)
+        if not isinstance(answer, dict) or not answer.get("choices"):
+            raise VllmError(f"vLLM at {self.url} answered with no choices.")
+        return dict(answer["choices"][0])
+
+    def logprobs(self, model: str, ids: list[int]) -> list[float]:
+        """The log-probability of each token after the first, at temperature 1."""
+        choice = self.complete(model, ids, max_tokens=1, temperature=1.0, prompt_logprobs=0)
+        try:
+            scored = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
+            return [float(entry[str(token)]["logprob"]) for token, entry in scored]
+        except (KeyError, TypeError, ValueError) as error:
+            raise VllmError(f"vLLM at {self.url} gave no prompt_logprobs, so its adapter cannot be checked.") from error
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        try:
+            self._send("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
+        except VllmError as error:
+            if error.status is None:
+                raise
+            if "already been loaded" not in str(error):  # Names are unique, so that was this call's lost attempt.
+                raise VllmError(
+                    f"{error}\nThe server needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, a "
+                    f"--max-lora-rank of at least lora_rank, and to see {folder} at that same path."
+                ) from error
+
+    def unload_adapter(self, name: str) -> None:
+        with suppress(VllmError):  # A leftover adapter does no harm, and the server may be gone.
+            self._send("POST", "/v1/unload_lora_adapter", json={"lora_name": name}, timeout=10)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _json(self, method: str, route: str, **options: Any) -> Any:
+        try:
+            return self._send(method, route, **options).json()
+        except ValueError as error:
+            raise VllmError(f"The server at {self.url} does not answer as vLLM does. {_START_HINT}") from error
+
+    def _send(self, method: str, route: str, attempts: int = _ATTEMPTS, **options: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, route, **options)
+        except httpx.TransportError as error:
+            if attempts > 1 and not isinstance(error, httpx.TimeoutException):
+                return self._send(method, route, attempts - 1, **options)
+            reason = redact(str(error)) or type(error).__name__
+            raise VllmError(f"Cannot reach vLLM at {self.url}: {reason}.\n{_START_HINT}") from error
+        if response.status_code in (401, 403):
+            raise VllmError(f"vLLM at {self.url} refused the key. Put its --api-key in VLLM_API_KEY.")
+        if not response.is_success:
+            text = " ".join(redact(response.text).split())[:400]
+            status = response.status_code
+            raise VllmError(f"vLLM at {self.url} answered {status} to {route}: {text}", status)
+        return response

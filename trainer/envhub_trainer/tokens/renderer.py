@@ -1,0 +1,68 @@
+"""Observations to prompt ids, and sampled ids to messages. Ids that were already used are reused, not rebuilt."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from envhub.sdk.messages import Message, Observation, as_action
+from envhub.sdk.trajectory import Call, Tokens
+from envhub_trainer.tokens.template import Template
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: tuple[int, ...]
+    text: str
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None, stop_ids: Iterable[int] = ()) -> None:
+        self.template = Template(tokenizer, options or {})
+        self.codec = self.template.codec
+        ends = {*stop_ids, tokenizer.eos_token_id, *(self.codec.control[text] for text in self.template.closers)}
+        self.stop_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
+
+    def prompt(self, observation: Observation, earlier: Sequence[Call] = ()) -> Prompt:
+        """The ids to sample from: an earlier call's ids plus a new suffix where that is faithful, or else fresh."""
+        text = self.template.render(observation.messages, observation.tools)
+        for call in reversed(earlier):
+            if call.tokens and _extends(observation, call) and (ids := self._continue(call, call.tokens, text)):
+                return Prompt(ids, text)
+        return Prompt(tuple(self.codec.encode(text)), text)
+
+    def reply(self, observation: Observation, prompt: Prompt, sampled: Sequence[int]) -> Message:
+        text = self.codec.decode(self._without_stop(sampled))
+        end = min((text.index(stop) for stop in observation.stop if stop in text), default=len(text))
+        return as_action(self._parse(text[:end], prompt.text, observation), len(observation.messages))
+
+    def _parse(self, text: str, prompt: str, observation: Observation) -> Message:
+        return self.template.parse(text, prompt, () if observation.tool_choice == "none" else observation.tools)
+
+    def _without_stop(self, sampled: Sequence[int]) -> Sequence[int]:
+        return sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
+
+    def _continue(self, call: Call, tokens: Tokens, text: str) -> tuple[int, ...] | None:
+        """`text` as the call's ids plus a suffix, or None if the template rewrote the call's prompt or reply."""
+        before = self.template.render(call.observation.messages, call.observation.tools)
+        if not text.startswith(before):
+            return None
+        controls = self.codec.control_pattern.finditer(text, len(before))
+        end = next((match.start() for match in controls if self.codec.control[match[0]] in self.stop_ids), None)
+        if end is None:
+            return None
+        body = self._without_stop(tokens.sampled)
+        kept = self._parse(self.codec.unmask(text[len(before) : end]), before, call.observation)
+        if _gist(kept) != _gist(self._parse(self.codec.decode(body), before, call.observation)):
+            return None
+        # The suffix opens with the template's own end of turn, which also closes a reply cut at the token limit.
+        return (*tokens.prompt, *body, *self.codec.encode(text[end:]))
+
+
+def _extends(observation: Observation, call: Call) -> bool:
+    context = (*call.observation.messages, call.reply)
+    return observation.tools == call.observation.tools and observation.messages[: len(context)] == context
+
+
+def _gist(message: Message) -> tuple[str, str | None, int]:
+    """What a template must keep of a reply. It may still trim it, or respace its JSON."""
+    return message.text.strip(), message.reasoning and message.reasoning.strip(), len(message.tool_calls)

@@ -1,0 +1,76 @@
+"""The prefix tree that lets each distinct token run once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from envhub.sdk.trajectory import shared_length
+
+_ROOT = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A root-to-leaf `path` of nodes. The last `fresh` of them are consecutive, and came with this sequence."""
+
+    path: list[int]
+    fresh: int
+
+
+class TokenTree:
+    """Nodes are numbered in the order of their insertion, so an ancestor always comes before its descendants."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def match(self, ids: Sequence[int], after: Sequence[int] = ()) -> list[int]:
+        """The nodes of the longest prefix of `ids` that the tree holds, below the path `after`."""
+        nodes = []
+        node: int | None = after[-1] if after else _ROOT
+        for token in ids:
+            node = self._children.get((node, token))  # type: ignore[arg-type]
+            if node is None:
+                break
+            nodes.append(node)
+        return nodes
+
+    def insert(self, ids: Sequence[int], after: Sequence[int] = ()) -> Branch:
+        """Add `ids` below the path `after`, or at the root."""
+        path = [*after, *self.match(ids, after)]
+        fresh = ids[len(path) - len(after) :]
+        for token in fresh:
+            self._children[path[-1] if path else _ROOT, token] = len(self.tokens)
+            self.depths.append(len(path))
+            path.append(len(self.tokens))
+            self.tokens.append(token)
+        return Branch(path, len(fresh))
+
+
+def pack(sequences: Sequence[tuple[int, ...]], budget: int) -> list[list[int]]:
+    """Group the sequences' indexes so that each group's tree has at most `budget` nodes.
+
+    Sorting puts each sequence beside the one it shares most with. One that is over the budget by itself gets a
+    group of its own, together with its prefixes and copies, which cost nothing more.
+    """
+    groups: list[list[int]] = []
+    size = 0
+    previous: tuple[int, ...] = ()
+    # In descending order a sequence comes before its prefixes, so these never start a group.
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__, reverse=True):
+        sequence = sequences[index]
+        added = len(sequence) - shared_length(previous, sequence)
+        if not groups or (added and size + added > budget):
+            groups.append([])
+            size, added = 0, len(sequence)
+        groups[-1].append(index)
+        size, previous = size + added, sequence
+    return groups
+
+
+def rows(sequences: Sequence[tuple[int, ...]]) -> list[list[int]]:
+    """The flat layout: each group is one row, its first sequence, and the sequences that are prefixes of it."""
+    return pack(sequences, budget=0)
