@@ -1,5 +1,6 @@
 """What there is to tell a user about an environment."""
 
+from contextlib import closing
 from typing import Any
 
 from pydantic import BaseModel
@@ -34,7 +35,7 @@ def details(name: str) -> dict[str, Any]:
     facts |= {"settings": settings, "players": players(kind), "recommended": dict(kind.recommended)}
     if any(setting["required"] for setting in settings.values()):
         return facts | {"tasks": {}, "max_turns": kind.max_turns, "replay": kind.replay}
-    with make(name) as env:
+    with closing(make(name)) as env:
         tasks = {split: task_set(env).count(split) for split in SPLITS}
         return facts | {"tasks": tasks, "max_turns": env.max_turns, "replay": env.replay}
 

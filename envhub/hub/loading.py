@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeAlias
@@ -68,7 +69,7 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
             f"that makes one, not a {type(source).__name__} object."
         )
     factory = partial(make, source, **settings) if isinstance(source, str) else partial(source, **settings)
-    with factory() as sample:
+    with closing(factory()) as sample:
         env = unwrap(sample)
         name = env.spec.id if env.spec else type(env).__name__
         version = load(source)[0].version if isinstance(source, str) else None

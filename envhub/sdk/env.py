@@ -120,7 +120,8 @@ class Env(gymnasium.Env[Observation, MessageLike]):
             derive_seed(self.task.id) if isinstance(tasks, SeededTasks) else derive_seed(self.task.id, seed)
         )
         self.turns, self._earned, self._cut_reason = 0, 0.0, None
-        self.observation = as_observation(resolve(self.start(self.task)))
+        context: Any = resolve(self.start(self.task))
+        self.observation = as_observation(context)
         self._running = True
         return self.observation, {"task": self.task.id, "split": self.task.split, "seed": seed}
 

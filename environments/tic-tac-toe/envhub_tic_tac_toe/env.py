@@ -66,8 +66,8 @@ class TicTacToe(envhub.Env):
         return "\n".join(" ".join(self.board[row : row + 3]) for row in (0, 3, 6))
 
     def _view(self) -> envhub.Message:
-        free = " ".join(map(str, rules.free_cells(self.board)))
-        return envhub.Message.user(f"{self._grid()}\nFree: {free}")
+        free = ", ".join(map(str, rules.free_cells(self.board)))
+        return envhub.Message.user(f"{self._grid()}\nPick one number: {free}")
 
 
 def read_move(text: str) -> int | None:

@@ -75,7 +75,7 @@ def train(
 def _settings_in(config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
     if isinstance(config, TrainConfig):
         return {name: getattr(config, name) for name in config.model_fields_set}
-    if config is None or isinstance(config, Mapping):
+    if not isinstance(config, str | os.PathLike):
         return dict(config or {})
     settings = normalized(read_toml(Path(config).expanduser()))
     validate(TrainConfig, settings, str(config))

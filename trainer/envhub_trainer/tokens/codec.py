@@ -70,7 +70,7 @@ class Codec:
     def _strict_tokenizer(self) -> tuple[Any, dict[int, list[int]]]:
         """A tokenizer that knows control tokens only by stand-in names, and the real ids for those it gives."""
         strict = Tokenizer.from_str(json.dumps(self._definition | {"added_tokens": [], "post_processor": None}))
-        real_ids: dict[int, list[int]] = {}
+        real_ids: dict[Any, list[int]] = {}
         for string in self.control:
             if (reachable := strict.token_to_id(string)) is not None:  # A Unigram model would find it by itself.
                 real_ids[reachable] = [piece.id for letter in string for piece in strict.model.tokenize(letter)]
@@ -90,4 +90,6 @@ def _stand_in(token: int) -> str:
 
 def _is_control(token: dict[str, Any], template: str) -> bool:
     # Qwen's <tool_call> and <think> are not flagged special. Gemma's added "\n\n" and "<table>" are ordinary text.
-    return bool(token["special"] or (token["content"].startswith(("<", "[")) and token["content"] in template))
+    text = token["content"]
+    structural = text in template or text.startswith("<|") or text in ("<think>", "</think>")
+    return bool(token["special"] or (text.startswith(("<", "[")) and structural))

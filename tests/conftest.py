@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVHUB_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with SmolLM2's chat template."""
+    import tiny
+
+    folder = tmp_path_factory.mktemp("tiny-model")
+    tiny.model("llama").save_pretrained(folder)
+    tiny.tokenizer("smollm2").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process. Gives its exit code, stdout and stderr."""
+    from envhub.cli.app import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,155 @@
+import asyncio
+import math
+import warnings
+
+import gymnasium
+import pytest
+from gymnasium.utils.env_checker import check_env
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformAction, TransformReward
+
+import envhub
+from envhub.sdk.env import task_set
+from envhub.sdk.seeds import derive_seed
+from envhub.sdk.tasks import SPLITS, ListedTasks
+from toys import Sums, Vowels
+
+
+class Endless(envhub.Env):
+    min_reward = -2
+    max_turns = 3
+
+    async def start(self, task):
+        await asyncio.sleep(0)
+        return str(self.np_random.random())
+
+    async def respond(self, message):
+        await asyncio.sleep(0)
+        return envhub.Step("again", rewards={"a": 0.25, "b": 0.5})
+
+
+@pytest.mark.parametrize("kind", [Sums, Vowels, Endless])
+def test_gymnasiums_checker_passes(kind):
+    check_env(kind(), skip_render_check=True)
+
+
+def test_a_steps_reward_is_the_sum_of_its_parts_and_the_context_grows():
+    env = Endless()
+    env.reset(seed=0)
+    observation, reward, *_, info = env.step("hi")
+    assert (reward, info["rewards"]) == (0.75, {"a": 0.25, "b": 0.5})
+    assert [(m.role, m.text) for m in observation.messages[1:]] == [("assistant", "hi"), ("user", "again")]
+
+
+def test_running_out_of_turns_leaves_the_declared_minimum():
+    env = Endless()
+    env.reset(seed=0)
+    steps = [env.step("x") for _ in range(3)]
+    assert sum(step[1] for step in steps) == -2
+    assert steps[-1][2:4] == (False, True)
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step("x")
+
+
+def test_async_hooks_work_inside_a_running_loop_and_inside_each_other():
+    class Outer(envhub.Env):
+        async def start(self, task):
+            return Endless().reset(seed=1)[0]
+
+    async def main():
+        return Outer().reset(seed=0)[0]
+
+    assert asyncio.run(main()) == Endless().reset(seed=1)[0]
+
+
+def test_standard_wrappers_stack():
+    env = TransformAction(Endless(), str.upper, None)
+    env = RecordEpisodeStatistics(TimeLimit(TransformReward(env, lambda reward: 2 * reward), 2))
+    env.reset(seed=0)
+    env.step("x")
+    observation, _, _, truncated, info = env.step("y")
+    assert (truncated, info["episode"]["r"], observation.messages[-2].text) == (True, 3.0, "Y")
+
+
+def test_a_games_splits_are_different_seeds_and_a_task_id_replays_one():
+    env = Endless()
+    starts = {split: {env.reset(seed=n, options={"split": split})[0] for n in range(50)} for split in SPLITS}
+    assert len(set.union(*starts.values())) == 150
+    observation, info = env.reset(options={"split": "test"})
+    assert env.reset(seed=9, options={"task": info["task"]})[0] == observation
+
+
+def test_listed_tasks_keep_their_split_when_others_are_added_or_reordered():
+    def splits(numbers):
+        tasks = ListedTasks({"prompt": f"q{n}"} for n in numbers)
+        return {split: {tasks.at(split, i).prompt for i in range(tasks.count(split))} for split in SPLITS}
+
+    few, many = splits(range(500)), splits(reversed(range(1000)))
+    assert all(few[split] < many[split] for split in SPLITS)
+    assert sum(map(len, many.values())) == len(set.union(*many.values())) == 1000
+    assert 70 < len(many["val"]) < 130 and 70 < len(many["test"]) < 130
+
+
+def test_the_seed_function_is_blake2b_of_its_parts():
+    # printf '["split", "q1"]' | b2sum -l 64
+    assert derive_seed("split", "q1") == 0x413571D99CA3B73E >> 1
+
+
+def test_one_task_cannot_be_in_two_splits():
+    with pytest.raises(envhub.InputError, match="one split"):
+        ListedTasks([{"prompt": "same", "split": "train"}, {"prompt": "same", "split": "test"}])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"split": "tset"}, "Did you mean 'test'"),
+        ({"task": "nope"}, "Unknown task"),
+        ({"splt": "test"}, "Unknown reset option"),
+        ({"task": "train-1", "split": "test"}, "is in the 'train' split"),
+    ],
+)
+def test_bad_reset_options_name_their_cause(options, cause):
+    with pytest.raises(envhub.InputError, match=cause):
+        Endless().reset(options=options)
+
+
+def test_tasks_load_once_for_each_configuration():
+    loads = []
+
+    class Counted(Sums):
+        class Config(envhub.Config):
+            size: int = 1
+
+        def tasks(self):
+            loads.append(self.config.size)
+            return super().tasks()
+
+    for size in (1, 1, 2, 1):
+        task_set(Counted(size=size))
+    assert loads == [1, 2]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, None, "1"])
+def test_a_reward_must_be_a_finite_number(value):
+    class Broken(Vowels):
+        def respond(self, message):
+            return envhub.Step(rewards={"part": value})
+
+    env = Broken()
+    env.reset()
+    with pytest.raises(ValueError, match="'part'"):
+        env.step("x")
+
+
+def test_a_reward_under_the_declared_minimum_warns():
+    class Harsh(Vowels):
+        def respond(self, message):
+            return envhub.Step(rewards={"part": -int(message.text)}, done=True)
+
+    env = Harsh()
+    env.reset()
+    with warnings.catch_warnings(action="error"):
+        env.step("0")
+    env.reset()
+    with pytest.warns(UserWarning, match="min_reward"):
+        env.step("1")

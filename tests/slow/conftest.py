@@ -1,0 +1,55 @@
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from endpoints import refusing
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "2",
+}
+FLAGS = (
+    "--host 127.0.0.1 --dtype float32 --max-model-len 2048 --enable-lora --max-lora-rank 16 --enforce-eager "
+    "--generation-config vllm --logprobs-mode processed_logprobs"
+)
+
+
+@pytest.fixture(scope="session")
+def vllm_url(tmp_path_factory):
+    """A real vLLM server, from the venv that `scripts/test --slow` makes."""
+    python = Path(os.environ.get("ENVHUB_TEST_VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python"))
+    assert python.exists(), "There is no vLLM to test against. Run scripts/test --slow, which installs it."
+    log = tmp_path_factory.mktemp("vllm") / "server.log"
+    with refusing() as url:
+        port = url.rpartition(":")[2]
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--port", port, *FLAGS.split()]
+    with log.open("w") as out:
+        server = subprocess.Popen(command, env=os.environ | SETTINGS, stdout=out, stderr=out, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 600
+        while not _answers(url):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+            time.sleep(1)
+        yield url
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _answers(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,94 @@
+"""Tiny random models, and byte-level tokenizers with each family's control tokens and TRL's copy of its template."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from envhub_trainer.model.loading import with_lora
+
+TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
+VOCABULARY = 288
+
+# The beginning of text, the end of text, other special tokens, and added tokens that are not flagged special.
+_QWEN = (None, "<|im_end|>", ["<|im_start|>", "<|endoftext|>"], ["<tool_call>", "</tool_call>"])
+_QWEN3 = (*_QWEN[:3], [*_QWEN[3], "<tool_response>", "</tool_response>", "<think>", "</think>"])
+_LLAMA = ("<|begin_of_text|>", "<|eot_id|>", ["<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], [])
+_GEMMA = ("<bos>", "<eos>", ["<start_of_turn>", "<end_of_turn>"], ["<table>"])
+_GEMMA4_MARKS = [
+    mark for name in ("turn", "tool", "tool_call", "tool_response", "channel") for mark in (f"<|{name}>", f"<{name}|>")
+]
+FAMILIES = {
+    "smollm2": ("<|im_start|>", "<|im_end|>", ["<|endoftext|>"], []),
+    "qwen2_5": _QWEN,
+    "qwen3": _QWEN3,
+    "qwen3_instruct_2507": _QWEN3,
+    "qwen3_thinking_2507": _QWEN3,
+    "qwen3_5_think": _QWEN3,
+    "llama3": _LLAMA,
+    "llama3_1": _LLAMA,
+    "llama3_2": _LLAMA,
+    "gemma": _GEMMA,
+    "gemma3": _GEMMA,
+    "gemma4": ("<bos>", "<eos>", [*_GEMMA4_MARKS, '<|"|>'], []),
+}
+
+
+def tokenizer(family):
+    """With one merge, "a" + "b", so that one text has two spellings and a rebuilt prompt would show."""
+    begin, end, special, added = FAMILIES[family]
+    vocabulary = {piece: index for index, piece in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([token for token in (begin, end, *special) if token])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in added])
+    template = (TEMPLATES / f"{family}.jinja").read_text()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=begin, eos_token=end, chat_template=template
+    )
+
+
+_MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "qwen3": ("qwen3", {}),
+    "sliding": ("mistral", {"sliding_window": 4}),
+    "half-sliding": ("gemma3_text", _MIXED),
+    "capped": ("gemma2", {**_MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "linear": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **_LINEAR}),
+}
+
+
+def model(architecture, **changes):
+    kind, extra = ARCHITECTURES[architecture]
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
+    sizes |= {"max_position_embeddings": 2048, "initializer_range": 0.15}
+    sizes |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes | extra | changes)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+
+def network(architecture="llama", tree=True, **changes):
+    """With a LoRA that is not zero, so that it differs from its base and both factors get a gradient."""
+    built = with_lora(model(architecture, **changes), rank=4, alpha=8, seed=0, tree=tree)
+    shake(built, 0.05)
+    return built
+
+
+def shake(built, size, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in built.parameters().values():
+            parameter += size * torch.randn(parameter.shape, generator=generator)
+
+
+def plain_logprobs(built, prompt, sampled, temperature=1.0):
+    """From transformers' own forward pass on one row. `built` must have tree=False."""
+    logits = built.model(input_ids=torch.tensor([[*prompt, *sampled]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(sampled)), list(sampled)]

@@ -1,0 +1,149 @@
+import random
+from functools import cache
+
+import pytest
+import torch
+
+import tiny
+from envhub.sdk.trajectory import Tokens
+from envhub_trainer.learning import batch as batching
+from envhub_trainer.learning.learner import Example, Learner, Objective
+from envhub_trainer.learning.losses import LOSSES, LossInput, find_loss, total_loss
+from envhub_trainer.model import attention
+
+TEMPERATURE, KL, ENTROPY = 0.8, 0.1, 0.05
+network = cache(tiny.network)
+
+
+@cache
+def examples(architecture):
+    """Episodes that share a prompt and whole turns, rewrite their history, and repeat a reply with both signs."""
+    draw = random.Random(0)
+
+    def ids(count):
+        return tuple(draw.randrange(256) for _ in range(count))
+
+    def call(prompt, sampled):
+        with torch.no_grad():
+            exact = tiny.plain_logprobs(network(architecture, False), prompt, sampled, TEMPERATURE)
+        # Off-policy by enough that some ratios are clipped and some are not.
+        return Tokens(prompt, sampled, tuple(value + draw.gauss(0, 0.3) for value in exact.tolist()), 0)
+
+    system, reply, result = ids(9), ids(4), ids(5)
+    task, other = system + ids(6), system + ids(3)
+    grown = task + reply + result
+    return [
+        Example([call(task, reply), call(grown, ids(3))], 1.3),
+        Example([call(task, reply), call(grown, ids(6))], -0.4),
+        Example([call(task, reply[:2] + ids(2)), call(system + ids(7), ids(2)), call(ids(4), ids(1))], -0.9),
+        Example([call(other, reply)], 0.7),
+        Example([call(other, reply)], -0.7),
+    ]
+
+
+def gradient(built):
+    flat = torch.cat([parameter.grad.flatten() for parameter in built.parameters().values()])
+    built.model.zero_grad()
+    return flat
+
+
+def learned(built, episodes, loss, budget):
+    objective = Objective(loss, 0.1, 0.15, TEMPERATURE, 8, KL)
+    statistics = Learner(built, objective, budget).backward(episodes, 0, ENTROPY)
+    return statistics, gradient(built)
+
+
+def naive(architecture, loss):
+    """One plain forward pass for every call, with full logits: no tree, no chunks and no sharing."""
+    built, episodes = network(architecture, False), examples(architecture)
+    calls = [call for example in episodes for call in example.calls]
+    logprobs = torch.cat([tiny.plain_logprobs(built, call.prompt, call.sampled, TEMPERATURE) for call in calls])
+    with torch.no_grad(), built.model.disable_adapter():
+        base = torch.cat([tiny.plain_logprobs(built, call.prompt, call.sampled, TEMPERATURE) for call in calls])
+    logits = [built.model(torch.tensor([c.prompt + c.sampled])).logits[0, len(c.prompt) - 1 : -1] for c in calls]
+    entropy = torch.distributions.Categorical(logits=torch.cat(logits) / TEMPERATURE).entropy()
+    owner = torch.tensor([i for i, example in enumerate(episodes) for call in example.calls for _ in call.sampled])
+    advantages = torch.tensor([example.advantage for example in episodes])[owner]
+    sampler = torch.tensor([value for call in calls for value in call.logprobs])
+    value = total_loss(
+        loss, LossInput(logprobs, sampler, advantages, owner, 5, 8, 0.1, 0.15), entropy, ENTROPY, base, KL
+    )
+    value.backward()
+    return value.item(), gradient(built)
+
+
+def assert_same(result, expected):
+    assert result[0]["loss"] == pytest.approx(expected[0], abs=1e-5)
+    assert expected[1].abs().max() > 1e-3
+    assert (result[1] - expected[1]).abs().max() < 1e-4 * min(1, expected[1].abs().max())
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding", "half-sliding", "capped"])
+def test_tree_and_flat_batches_give_the_same_loss_and_gradients(architecture, name):
+    tree, flat = network(architecture, True), network(architecture, False)
+    assert tree.takes_trees and not flat.takes_trees
+    expected = naive(architecture, LOSSES[name])
+    for built, budget in [(tree, 1000), (tree, 24), (flat, 1000)]:
+        assert_same(learned(built, examples(architecture), LOSSES[name], budget), expected)
+
+
+def test_small_attention_blocks_logit_slices_and_checkpointed_layers_change_nothing(monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK", 7)
+    monkeypatch.setattr(batching, "_LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
+    built = tiny.network("half-sliding")
+    built.checkpoint_activations()
+    runs = []
+    built.base.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    assert_same(learned(built, examples("half-sliding"), LOSSES["dapo"], 1000), naive("half-sliding", LOSSES["dapo"]))
+    assert len(runs) == 3  # For the base model, forward, and again for backward.
+
+
+def test_a_custom_loss_that_couples_all_tokens_survives_chunking():
+    loss = find_loss(lambda batch: (batch.logprobs * batch.advantages).logsumexp(0))
+    assert_same(learned(network("llama", True), examples("llama"), loss, 24), naive("llama", loss))
+
+
+def test_linear_attention_falls_back_to_flat_rows_and_says_so_once(caplog):
+    built = tiny.network("linear")
+    for name in ("dapo", "gspo"):
+        assert_same(learned(built, examples("linear"), LOSSES[name], 1000), naive("linear", LOSSES[name]))
+    assert not built.takes_trees
+    assert caplog.text.count("flat rows") == 1
+
+
+def test_a_model_whose_logits_the_tree_path_gets_wrong_is_caught_by_the_probe():
+    base = tiny.model("llama")
+    base.config.logit_scale = 3.0  # Llama ignores it.
+    assert not tiny.with_lora(base, 4, 8, 0).takes_trees
+
+
+def test_identical_replies_of_opposite_advantage_cancel():
+    call = examples("llama")[3].calls[0]
+    exact = tiny.plain_logprobs(network("llama", False), call.prompt, call.sampled).tolist()
+    call = Tokens(call.prompt, call.sampled, tuple(exact), 0)
+    learner = Learner(network("llama", True), Objective(LOSSES["grpo"], 0.2, 0.2), 100)
+    learner.backward([Example([call], 1.0), Example([call], -1.0)], 0)
+    assert gradient(learner.network).abs().max() < 1e-6
+
+
+def test_each_distinct_token_runs_once_within_the_budget_and_logits_only_where_there_is_a_loss():
+    built, sizes, heads = tiny.network(), [], []
+    built.base.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
+    built.base.get_output_embeddings().register_forward_pre_hook(lambda _, states: heads.append(len(states[0])))
+    prompt = tuple(range(50))
+    episodes = [Example([Tokens(prompt, (100 + n, 7, 8), (-5.0,) * 3, 0)], n % 2 - 0.5) for n in range(100)]
+    objective = Objective(LOSSES["dapo"], 0.2, 0.2)
+    statistics = Learner(built, objective, 1000).backward(episodes, 0)
+    assert (sizes, heads) == ([50 + 100 * 2], [1 + 100 * 2])
+    assert (statistics["tree_tokens"], statistics["flat_tokens"]) == (250, 100 * 52)
+    sizes.clear()
+    Learner(built, objective, 70).backward(episodes, 0)
+    assert sizes == [70] * 10
+
+
+def test_the_gap_counts_only_tokens_of_the_current_version():
+    exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3,)).item()
+    calls = [Tokens((1, 2), (3,), (exact - 0.25,), 4), Tokens((1, 2), (3,), (exact - 2,), 3)]
+    learner = Learner(network("llama", True), Objective(LOSSES["dapo"], 0.2, 0.2), 100)
+    assert learner.compare(calls, version=4)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)

@@ -1,0 +1,108 @@
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import torch
+
+import envhub
+import tiny
+from envhub_trainer.sampling.local import LocalSampler
+from envhub_trainer.sampling.sampler import Request
+
+PROMPT = tuple(range(40))
+
+
+def sampler(built, **options):
+    return closing(LocalSampler(built, lambda ids: "".join(map(chr, ids)), **options))
+
+
+def together(local, requests):
+    with ThreadPoolExecutor(min(len(requests), 200)) as pool:
+        return list(pool.map(local.sample, requests))
+
+
+def assert_exact(architecture, samples, temperature):
+    plain = tiny.network(architecture, tree=False)
+    for one in samples:
+        expected = tiny.plain_logprobs(plain, one.prompt, one.sampled, temperature)
+        assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_logprobs_equal_a_plain_forward_pass_over_two_turns(architecture):
+    with sampler(tiny.network(architecture)) as local:
+        first = together(local, [Request(PROMPT[: 20 + n % 3], 3 + n, 0.7, n) for n in range(6)])
+        second = together(local, [Request((*one.prompt, *one.sampled, 9, 9), 4, 0.7, 0) for one in first])
+    assert_exact(architecture, first + second, 0.7)
+
+
+def test_a_shared_prefix_is_computed_once_and_the_cache_lasts_across_turns():
+    with sampler(tiny.network()) as local:
+        first = together(local, [Request((*PROMPT, 100 + n), 3, 1.0, n) for n in range(8)])
+        assert local.decoder.computed == 40 + 8 * 3
+        together(local, [Request((*one.prompt, *one.sampled, 1, 2), 1, 1.0, 0) for one in first])
+        assert local.decoder.computed == 40 + 8 * 3 + 8 * 3
+
+
+def test_live_requests_share_forward_passes():
+    built, passes = tiny.network(), []
+    built.base.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(1))
+    with sampler(built) as local:
+        together(local, [Request((n,), 50, 1.0, n) for n in range(32)])
+    assert len(passes) < 32 * 50 / 4
+
+
+def test_a_small_cache_or_a_different_batch_changes_no_reply():
+    requests = [Request((*PROMPT[: 10 + n % 4], n % 7, *PROMPT[: n % 30]), 2 + n % 9, 1.0, n) for n in range(60)]
+    with (
+        sampler(tiny.network("half-sliding")) as roomy,
+        sampler(tiny.network("half-sliding"), cache_tokens=150) as tight,
+    ):
+        alone, crowded = [roomy.sample(request) for request in requests], together(tight, requests)
+        assert len(tight.decoder._tree) <= 150 < len(roomy.decoder._tree)
+    assert [one.sampled for one in alone] == [one.sampled for one in crowded]
+    assert_exact("half-sliding", crowded, 1.0)
+
+
+def test_a_prompt_longer_than_one_prefill_and_than_the_cache_still_runs():
+    with sampler(tiny.network(max_position_embeddings=4096), cache_tokens=100) as local:
+        assert_exact("llama", [local.sample(Request(PROMPT * 60, 3, 1.0, 0))], 1.0)
+
+
+def test_draws_follow_the_models_distribution_and_zero_temperature_takes_its_mode():
+    expected = (tiny.network(tree=False).model(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
+    with sampler(tiny.network()) as local:
+        counts = Counter(one.sampled[0] for one in together(local, [Request(PROMPT, 1, 0.3, n) for n in range(3000)]))
+        assert local.sample(Request(PROMPT, 1, 0.0, 0)).sampled == (expected.argmax(),)
+    assert max(abs(counts[token] / 3000 - share) for token, share in enumerate(expected.tolist())) < 0.025
+
+
+def test_a_reply_ends_with_its_stop_token_or_stop_string():
+    with sampler(tiny.network()) as local:
+        full = local.sample(Request(PROMPT, 10, 1.0, 3)).sampled
+        assert local.sample(Request(PROMPT, 10, 1.0, 3, frozenset({full[2]}))).sampled == full[:3]
+        assert local.sample(Request(PROMPT, 10, 1.0, 3, stop=(chr(full[3]) + chr(full[4]),))).sampled == full[:5]
+
+
+def test_publishing_forgets_the_old_weights_cache():
+    built, request = tiny.network(), Request(PROMPT, 3, 1.0, 0)
+    with sampler(built) as local:
+        local.sample(request)
+        tiny.shake(built, 0.1, seed=5)
+        local.publish(1, None)
+        drawn = local.sample(request)
+    assert drawn.version == 1
+    assert drawn.logprobs == pytest.approx(built.logprobs(PROMPT + drawn.sampled)[-3:], abs=1e-4)
+
+
+def test_a_failure_reaches_its_caller_and_closing_frees_every_waiting_one():
+    with ThreadPoolExecutor(300) as pool:
+        with sampler(tiny.network()) as local:
+            with pytest.raises(IndexError):
+                local.sample(Request((tiny.VOCABULARY,), 1, 1.0, 0))
+            assert len(local.sample(Request(PROMPT, 2, 1.0, 0)).sampled) == 2
+            waiting = [pool.submit(local.sample, Request(PROMPT, 2000, 1.0, n)) for n in range(300)]
+            time.sleep(0.1)
+        assert all(isinstance(one.exception(60), envhub.EnvhubError) for one in waiting)

@@ -1,0 +1,38 @@
+"""Faults that a real server does not give on demand. tests/slow has the real one."""
+
+from contextlib import closing
+
+import pytest
+
+from endpoints import serve
+from envhub_trainer.sampling.vllm_client import VllmClient, VllmError
+
+MODELS = {"data": [{"id": "base", "root": "org/base", "parent": None, "max_model_len": 99}]}
+
+
+@pytest.mark.parametrize("answer", [(200, "<html>"), (200, {"data": []}), (200, {"data": [{"id": "gpt"}]}), (200, [])])
+def test_another_kind_of_server_is_named_as_such(answer):
+    with serve(lambda *_: answer) as url, pytest.raises(VllmError, match="does not answer as vLLM"):
+        VllmClient(url)
+
+
+def test_the_key_is_sent_and_never_shown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "very-secret-key")
+    with serve(lambda _, __, headers: (500, headers["authorization"])) as url, pytest.raises(VllmError) as caught:
+        VllmClient(url)
+    assert str(caught.value).endswith("Bearer ***")
+
+
+def test_a_dropped_connection_is_tried_again():
+    answers = [None, None, (200, MODELS)]
+    with serve(lambda *_: answers.pop(0)) as url, closing(VllmClient(f"{url}/v1/")) as client:
+        assert (client.base_source, client.max_context) == ("org/base", 99)
+
+
+def test_a_server_without_runtime_loading_gets_the_cure(tmp_path):
+    with (
+        serve(lambda path, *_: (200, MODELS) if path == "/v1/models" else (404, "Not Found")) as url,
+        closing(VllmClient(url)) as client,
+        pytest.raises(VllmError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+    ):
+        client.load_adapter("name", tmp_path)
