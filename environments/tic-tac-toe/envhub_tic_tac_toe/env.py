@@ -11,6 +11,8 @@ from envhub_tic_tac_toe import rules
 RULES = "Tic-tac-toe. You are X. Cells are 1 to 9, row by row. Reply with the number of one free cell."
 SCORES = {"win": 1.0, "draw": 0.5, "loss": 0.0}
 ILLEGAL_REWARD = -1.0
+CREDIT_PER_LEGAL_MOVE = 0.1
+WORDY_REWARD = -0.02
 
 
 class TicTacToe(envhub.Env):
@@ -37,20 +39,22 @@ class TicTacToe(envhub.Env):
     def respond(self, message: envhub.Message) -> envhub.Step:
         cell = read_move(message.text)
         if cell is None or cell not in rules.free_cells(self.board):
-            return envhub.Step(rewards={"illegal": ILLEGAL_REWARD}, metrics=_metrics("illegal"), done=True)
+            # Credit for getting further, or a small model's games all fail alike and teach it nothing.
+            penalty = ILLEGAL_REWARD + CREDIT_PER_LEGAL_MOVE * (self.turns - 1)
+            return envhub.Step(rewards={"illegal": penalty}, metrics=_metrics("illegal"), done=True)
+        # Free words would take up the entropy that is meant to keep the choice of move open.
+        rewards = {} if message.text.strip() == str(cell) else {"wordy": WORDY_REWARD}
         self.board = rules.place(self.board, cell, "X")
         if not rules.is_over(self.board):
             self._opponent_moves()
         if rules.is_over(self.board):
             result = {"X": "win", "O": "loss", None: "draw"}[rules.winner(self.board)]
+            rewards["result"] = SCORES[result]
             ending = f"{self._grid()}\nResult: {result}."
-            return envhub.Step(ending, rewards={"result": SCORES[result]}, metrics=_metrics(result), done=True)
+            return envhub.Step(ending, rewards=rewards, metrics=_metrics(result), done=True)
         if self.config.history:
-            return envhub.Step(self._view())
-        return envhub.Step(observation=[envhub.Message.system(RULES), self._view()])
-
-    def cut_short(self, reason: str) -> envhub.Step:
-        return envhub.Step(rewards={"cut_short": self.min_reward}, metrics=_metrics("unfinished"))
+            return envhub.Step(self._view(), rewards=rewards)
+        return envhub.Step(observation=[envhub.Message.system(RULES), self._view()], rewards=rewards)
 
     def expert(self, rng: np.random.Generator) -> str:
         return str(rng.choice(rules.best_moves(self.board, "X")))

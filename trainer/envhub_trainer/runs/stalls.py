@@ -6,6 +6,7 @@ from typing import Any
 _STEPS = 3
 _GROUPS = 12
 _LOW_ENTROPY = 0.15
+_ENTROPY_FALL = 4
 _BOOST_RATE = 0.05
 _MOST_BOOST = 0.5
 
@@ -22,10 +23,11 @@ def diagnose(history: Sequence[Mapping[str, Any]]) -> str | None:
         return None
     entropy = sum(metrics["entropy"] for metrics in idle) / len(idle)
     fact = f"each of the last {groups} groups had equal rewards, so nothing is being learned"
-    if entropy < _LOW_ENTROPY:
+    at_first = history[0]["entropy"]
+    if entropy < max(_LOW_ENTROPY, at_first / _ENTROPY_FALL):
         return (
-            f"The policy has collapsed onto one fixed rule: its entropy is {entropy:.3f}, and {fact}. Unless the task "
-            "is solved, train again with a higher entropy_floor or a lower learning_rate."
+            f"The policy has collapsed onto one fixed rule: its entropy went from {at_first:.2f} to {entropy:.2f}, and "
+            f"{fact}. Unless the task is solved, raise entropy_floor or lower learning_rate in a new run."
         )
     return (
         f"No signal: the replies vary, but {fact}. If every rollout fails, use an easier setting, partial credit or a "

@@ -77,7 +77,7 @@ def _settings_in(config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str
         return {name: getattr(config, name) for name in config.model_fields_set}
     if not isinstance(config, str | os.PathLike):
         return dict(config or {})
-    settings = normalized(read_toml(Path(config).expanduser()))
+    settings = normalized(read_toml(Path(str(config)).expanduser()))
     validate(TrainConfig, settings, str(config))
     return settings
 
