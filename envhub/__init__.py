@@ -7,8 +7,10 @@ from envhub.errors import EnvhubError, InfrastructureError, InputError
 from envhub.version import __version__
 
 if TYPE_CHECKING:
+    from envhub.evaluation.evaluate import evaluate
     from envhub.hub.loading import make
     from envhub.sdk.env import Config, Env, Step
+    from envhub.sdk.judge import Judge
     from envhub.sdk.messages import Message, Observation, ToolCall, ToolSchema
     from envhub.sdk.tasks import Task
     from envhub.sdk.tool_env import ToolEnv
@@ -21,6 +23,7 @@ __all__ = [
     "EnvhubError",
     "InfrastructureError",
     "InputError",
+    "Judge",
     "Message",
     "Observation",
     "Step",
@@ -30,13 +33,16 @@ __all__ = [
     "ToolSchema",
     "Trajectory",
     "__version__",
+    "evaluate",
     "make",
     "tool",
 ]
 
 # Loaded on first use, so that `envhub --help` does not pay for gymnasium and numpy.
 _HOMES = {
+    "evaluation.evaluate": ["evaluate"],
     "hub.loading": ["make"],
+    "sdk.judge": ["Judge"],
     "sdk.env": ["Config", "Env", "Step"],
     "sdk.messages": ["Message", "Observation", "ToolCall", "ToolSchema"],
     "sdk.tasks": ["Task"],

@@ -22,6 +22,14 @@ class InfrastructureError(EnvhubError):
     """Something failed that is not the model's fault, so the episode is an error and earns no reward."""
 
 
+class Refused(InfrastructureError):
+    """A service refuses in a way that no retry will mend, such as a bad key. Every episode stops at once."""
+
+
+class ContextOverflow(InfrastructureError):
+    """The prompt leaves a model no room to reply. If it is the policy's, the runner cuts the episode short."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a leading space, or nothing."""
     by_lower = {name.lower(): name for name in known}
@@ -31,6 +39,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def newer_format(what: object, found: int, supported: int) -> InputError:
     return InputError(f"{what} has format {found}, and this envhub reads up to {supported}. Upgrade envhub.")
+
+
+def missing_extra(job: str, extra: str) -> EnvhubError:
+    return EnvhubError(f"{job} needs the {extra} extra. In envhub's checkout, run: pip install '.[{extra}]'")
 
 
 def redact(text: str) -> str:

@@ -1,16 +1,12 @@
 """Reading users' settings, with errors that name the key."""
 
-import codecs
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
 from envhub.errors import InputError, did_you_mean
-
-MAX_TOML_BYTES = 1 << 20
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -33,28 +29,18 @@ def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model
         raise InputError(f"{where}: " + "\n  ".join(problems)) from None
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+def plain_url(url: str) -> str:
+    """A server's address that is safe to store."""
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > max_bytes:
-        raise InputError(f"{path} is over the limit of {max_bytes:,} bytes.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path, MAX_TOML_BYTES))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply.") from None
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        sound = False
+    if not sound:
+        raise InputError("A server's address looks like http://127.0.0.1:8000/v1.")
+    if parts.username or parts.password or parts.query:
+        raise InputError(
+            "A server's address is stored, so it may hold no password or query. Keys go in the environment: "
+            "OPENAI_API_KEY for an endpoint, and VLLM_API_KEY for --vllm-url."
+        )
+    return parts.geturl().rstrip("/")

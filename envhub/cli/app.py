@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from envhub.cli import hub, train
+from envhub.cli import evaluate, hub, leaderboard, results, runs, train, ui
 from envhub.errors import EnvhubError, InputError, describe, redact
 from envhub.terminal import printable
 from envhub.version import __version__
@@ -22,6 +22,12 @@ app.command("list")(hub.list_environments)
 app.command()(hub.info)
 app.command()(hub.install)
 app.command()(train.train)
+app.add_typer(runs.app, name="runs")
+app.command("eval")(evaluate.evaluate)
+app.command()(leaderboard.leaderboard)
+app.add_typer(results.app, name="results")
+app.command()(results.verify)
+app.command()(ui.ui)
 
 
 def _show_version(asked: bool) -> None:

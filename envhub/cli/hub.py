@@ -41,7 +41,7 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
             [key, "required" if one["required"] else json.dumps(one["default"]).strip('"'), one["values"], one["about"]]
             for key, one in facts["settings"].items()
         ]
-        print_table(["--set", "default", "values", ""], rows)
+        print_table(["--set", "default", "values", "meaning"], rows)
     say(f"\nTrain it with: envhub train {name}")
 
 

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,17 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 EnvSettings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the environment. Repeatable.")
 ]
+
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise InputError(f"{question} There is no terminal to ask on, so add --yes.")
+    typer.confirm(question, abort=True, err=True)
 
 
 def assignments(pairs: list[str] | None, flag: str) -> dict[str, Any]:

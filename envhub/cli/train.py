@@ -36,6 +36,7 @@ def train(
     eval_tasks: Annotated[int | None, Option("-n", "--eval-tasks", help="Held-out tasks to score.")] = None,
     backend: Annotated[str | None, Option(help="local or vllm.")] = None,
     vllm_url: Annotated[str | None, Option(help="Sample on the vLLM server at this address.")] = None,
+    track: Annotated[list[str] | None, Option(help="Also log to tensorboard or wandb. Repeatable.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a LoRA on an environment with GRPO."""
@@ -59,6 +60,7 @@ def train(
         "eval_tasks": eval_tasks,
         "backend": backend,
         "vllm_url": vllm_url,
+        "track": track or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}
     settings = layered(normalized(assignments(options, "--option")), given)
@@ -68,10 +70,10 @@ def train(
     if as_json:
         print_json(asdict(result))
     else:
-        _print_result(result, vllm_url)
+        _print_result(result, vllm_url, env_settings or [])
 
 
-def _print_result(result: "TrainResult", vllm_url: str | None) -> None:
+def _print_result(result: "TrainResult", vllm_url: str | None, env_settings: list[str]) -> None:
     before, after = result.before, result.after
     rows = [["reward", f"{before.reward:.3f}", f"{after.reward:.3f}"]]
     for name in before.metrics | after.metrics:
@@ -84,7 +86,10 @@ def _print_result(result: "TrainResult", vllm_url: str | None) -> None:
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
     adapter = shlex.quote(f"{result.run}={result.adapter}")
+    settings = "".join(f" --set {shlex.quote(pair)}" for pair in env_settings)
     server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
     say(f"\nAdapter: {result.adapter}\n\nNext:")
+    say(f"  Compare:   envhub eval {result.env} --model run:{result.run} --model {shlex.quote(result.model)}{settings}")
+    say("  Look:      envhub ui")
     say(f"  Train on:  envhub train {result.env} --run {result.run} --resume --steps {2 * result.steps or 10}{server}")
     say(f"  Serve it:  vllm serve {shlex.quote(result.model)} --host 127.0.0.1 --enable-lora --lora-modules {adapter}")

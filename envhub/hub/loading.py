@@ -15,6 +15,7 @@ from envhub.errors import EnvhubError, InputError, describe
 from envhub.hub.catalogue import find
 from envhub.hub.install import install
 from envhub.hub.manifest import Manifest
+from envhub.rollout.policy import players
 from envhub.rollout.runner import EnvFactory
 from envhub.sdk.env import Env, task_set, unwrap
 from envhub.sdk.tasks import TaskSet
@@ -57,6 +58,7 @@ class Environment:
     make: EnvFactory
     tasks: TaskSet
     recommended: Mapping[str, Any]
+    players: list[str]
     settings: dict[str, Any]
     """Every setting as JSON, except those that hold a secret."""
 
@@ -75,7 +77,7 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
         version = load(source)[0].version if isinstance(source, str) else None
         secret = {key for key, value in env.config if _holds_secret(value)}
         public = env.config.model_dump(mode="json", exclude=secret)
-        return Environment(name, version, factory, task_set(env), env.recommended, public)
+        return Environment(name, version, factory, task_set(env), env.recommended, players(type(env)), public)
 
 
 def _holds_secret(value: Any) -> bool:

@@ -8,8 +8,9 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict
 
 from envhub.errors import InputError
+from envhub.files import read_toml
 from envhub.hub.registry import Entry
-from envhub.validation import read_toml, validate
+from envhub.validation import validate
 from envhub.version import __version__
 
 ENTRY_POINT_GROUP = "envhub.environments"

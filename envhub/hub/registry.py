@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from envhub.errors import newer_format
-from envhub.validation import read_toml, validate
+from envhub.files import read_toml
+from envhub.validation import validate
 
 FORMAT = 1
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"

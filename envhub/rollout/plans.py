@@ -17,7 +17,12 @@ def training_groups(
     return plan
 
 
-def held_out_episodes(tasks: TaskSet, split: Split, count: int) -> list[Episode]:
-    """Up to `count` distinct tasks of a split, the same for every model and run."""
-    chosen = [tasks.at(split, index) for index in range(min(count, tasks.count(split) or count))]
-    return [Episode(task.id, derive_seed("held-out", task.id), derive_seed("sampling", task.id, 0)) for task in chosen]
+def held_out_episodes(tasks: TaskSet, split: Split, count: int, seed: int = 0, rollouts: int = 1) -> list[Episode]:
+    """Up to `count` distinct tasks of a split, each `rollouts` times in a row. Every model gets the same."""
+    plan = []
+    for index in range(min(count, tasks.count(split) or count)):
+        task = tasks.at(split, index, shuffle=seed).id
+        # 53 bits, so that an exported result survives tools that read JSON numbers as doubles.
+        world = derive_seed("held-out", task, seed) >> 10
+        plan += [Episode(task, world, derive_seed("sampling", task, seed, rollout)) for rollout in range(rollouts)]
+    return plan

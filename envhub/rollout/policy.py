@@ -6,15 +6,10 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from envhub.errors import EnvhubError
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.env import Env
 from envhub.sdk.messages import Observation, as_action
 from envhub.sdk.trajectory import Call
-
-
-class ContextOverflow(EnvhubError):
-    """The prompt leaves the model no room to reply. The runner cuts the episode short."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,15 +10,16 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import gymnasium
 
-from envhub.errors import InfrastructureError, describe
-from envhub.rollout.policy import ContextOverflow, Policy, Turn
+from envhub.errors import ContextOverflow, InfrastructureError, Refused, describe
+from envhub.rollout.policy import Policy, Turn
 from envhub.sdk.env import cut, unwrap
 from envhub.sdk.messages import Observation, as_observation
+from envhub.sdk.recording import Recording
 from envhub.sdk.seeds import derive_seed
 from envhub.sdk.trajectory import Trajectory
 
@@ -35,6 +36,7 @@ class Episode:
     task: str
     seed: int
     sampling_seed: int
+    recording: Recording = field(default_factory=Recording)
 
 
 class _Failed(Exception):
@@ -43,6 +45,14 @@ class _Failed(Exception):
 
 def play(make_env: EnvFactory, policy: Policy, episode: Episode, stop: threading.Event | None = None) -> Trajectory:
     trajectory = Trajectory(episode.task, episode.seed)
+    with episode.recording.into(trajectory.records):
+        _play_into(trajectory, make_env, policy, episode, stop)
+    return trajectory
+
+
+def _play_into(
+    trajectory: Trajectory, make_env: EnvFactory, policy: Policy, episode: Episode, stop: threading.Event | None
+) -> None:
     env = None
     try:
         with _environment_fault():
@@ -63,7 +73,6 @@ def play(make_env: EnvFactory, policy: Policy, episode: Episode, stop: threading
                     env.close()
         except _Failed as failure:
             trajectory.error = trajectory.error or str(failure)
-    return trajectory
 
 
 def _take_turn(
@@ -74,10 +83,12 @@ def _take_turn(
     started = time.perf_counter()
     try:
         call = policy(Turn(observation, seed, trajectory.calls, unwrap(env)))
-        call.seconds = time.perf_counter() - started
+        call.seconds = call.seconds or time.perf_counter() - started
         trajectory.calls.append(call)
     except ContextOverflow:
         call = None
+    except Refused:
+        raise
     except InfrastructureError as error:
         raise _Failed(describe(error)) from error
     with _environment_fault():
@@ -97,7 +108,7 @@ def _take_turn(
 def _environment_fault() -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Refused):
         raise
     except BaseException as error:  # Also sys.exit() and a cancelled task: neither may end the whole run.
         log.debug("An environment raised an exception", exc_info=True)

@@ -53,9 +53,13 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     Config: ClassVar[type[BaseModel]] = Config
     min_reward: float = 0.0
     """The lowest reward that an episode can earn, and what it gets if it is cut short."""
+    max_reward: float = 1.0
+    """The highest, which bounds the intervals around its scores."""
+    success_metric: str | None = None
+    """The metric that is 1 when an episode passes, for pass@k. With none, passing means earning `max_reward`."""
     max_turns: int = 50
     replay: Literal["exact", "recorded", "none"] = "exact"
-    """`exact` if the task, the seed and the actions decide everything; `none` if it calls live services."""
+    """`exact` if task, seed and actions decide everything, judges aside; `none` if it calls live services."""
     recommended: ClassVar[Mapping[str, Any]] = {}
     """Training settings that suit this environment. A user's own settings override them."""
 
@@ -102,6 +106,10 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     def score_group(self, trajectories: Sequence[Trajectory]) -> Sequence[float] | Awaitable[Sequence[float]]:
         """What training compares within one task's rollouts. Reported rewards do not change."""
         return [trajectory.reward for trajectory in trajectories]
+
+    def data_version(self) -> str | Awaitable[str]:
+        """Identifies data that shapes episodes and is in neither the tasks nor the package, such as an index."""
+        return ""
 
     # Gymnasium's side.
 

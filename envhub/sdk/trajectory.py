@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from envhub.sdk.messages import Message, Observation
 
@@ -18,6 +19,14 @@ class Tokens:
     """The training step whose adapter drew them."""
 
 
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input: int
+    output: int
+    cached: int = 0
+    """How many of the input tokens the provider bills as cached."""
+
+
 @dataclass(slots=True)
 class Call:
     """One turn: what the policy saw, its reply, and what that earned."""
@@ -25,6 +34,7 @@ class Call:
     observation: Observation
     reply: Message
     tokens: Tokens | None = None
+    usage: Usage | None = None
     hit_token_limit: bool = False
     seconds: float = 0.0
     reward: float = 0.0
@@ -46,6 +56,8 @@ class Trajectory:
     truncated: str | None = None
     """Why it was cut short: `turns`, `context` or `wrapper`."""
     error: str | None = None
+    records: list[dict[str, Any]] = field(default_factory=list)
+    """The environment's own calls to models, such as a judge's verdicts."""
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -59,6 +71,11 @@ class Trajectory:
         self.reward += reward
         for name, value in parts.items():
             self.rewards[name] = self.rewards.get(name, 0.0) + value
+
+
+def rewards_differ(rewards: Sequence[float]) -> bool:
+    """By more than a part in a million, so that 0.1 + 0.2 never beats 0.3, in float32 either."""
+    return len(rewards) > 1 and not math.isclose(min(rewards), max(rewards), rel_tol=1e-6, abs_tol=1e-7)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -27,23 +27,36 @@ MIGRATIONS = (
         run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE, step INTEGER NOT NULL, summary TEXT NOT NULL,
         PRIMARY KEY (run, step)
     );
+    CREATE TABLE results (
+        id TEXT PRIMARY KEY, env TEXT NOT NULL, fingerprint TEXT NOT NULL, created REAL NOT NULL, resume_key TEXT,
+        imported INTEGER NOT NULL, verified INTEGER, claim TEXT NOT NULL, scores TEXT, task_rewards TEXT
+    );
+    CREATE TABLE replies (
+        result TEXT NOT NULL REFERENCES results ON DELETE CASCADE, request TEXT NOT NULL, reply TEXT NOT NULL,
+        PRIMARY KEY (result, request)
+    );
     CREATE TABLE episodes (
-        id INTEGER PRIMARY KEY, run TEXT REFERENCES runs ON DELETE CASCADE, phase TEXT NOT NULL, step INTEGER,
+        id INTEGER PRIMARY KEY, run TEXT REFERENCES runs ON DELETE CASCADE,
+        result TEXT REFERENCES results ON DELETE CASCADE, phase TEXT NOT NULL, step INTEGER,
         task_group INTEGER NOT NULL, rollout INTEGER NOT NULL, task TEXT NOT NULL, reward REAL, advantage REAL,
         turns INTEGER NOT NULL, truncated TEXT, error TEXT, trajectory TEXT NOT NULL
     );
-    CREATE INDEX episodes_by_step ON episodes (run, phase, step, task_group);
+    CREATE INDEX episodes_of_run ON episodes (run, phase, step, task_group, rollout, reward) WHERE run IS NOT NULL;
+    CREATE INDEX episodes_of_result ON episodes (result, task_group, rollout, reward) WHERE result IS NOT NULL;
+    CREATE INDEX episodes_by_reward ON episodes (reward);
     """,
 )
 
 
 class Store:
-    """One connection, for the thread that opened it. Several processes may share the file."""
+    """One connection, for its own thread, or `shared` by threads that take turns. Processes may share the file."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, shared: bool = False) -> None:
         self.path = path or home_folder() / "store.sqlite"
         with self._explained():
-            self._connection = sqlite3.connect(self.path, timeout=60, isolation_level=None)
+            self._connection = sqlite3.connect(
+                self.path, timeout=60, isolation_level=None, check_same_thread=not shared
+            )
             try:
                 self._db = Database(self._connection)
                 self._migrate()

@@ -4,13 +4,13 @@ import json
 import sqlite3
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.database import Store
 from envhub.store.trajectories import dump_trajectory, load_trajectory
 
-Phase = Literal["train", "held-out"]
+Phase = Literal["train", "held-out", "eval"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,20 +22,24 @@ class Played:
     """None if it was not trained on."""
 
 
-def add_episodes(connection: sqlite3.Connection, run: str, phase: Phase, step: int, played: Iterable[Played]) -> None:
+def add_episodes(
+    connection: sqlite3.Connection, owner: str, phase: Phase, step: int | None, played: Iterable[Played]
+) -> None:
+    """`owner` is a result's id in the phase `eval`, and otherwise a run's name."""
     connection.executemany(
-        "INSERT INTO episodes (run, phase, step, task_group, rollout, advantage, task, reward, turns, truncated, error,"
-        " trajectory) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        ((run, phase, step, one.group, one.rollout, one.advantage, *_columns(one.trajectory)) for one in played),
+        f"INSERT INTO episodes ({'result' if phase == 'eval' else 'run'}, phase, step, task_group, rollout, advantage,"
+        " task, reward, turns, truncated, error, trajectory) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        ((owner, phase, step, one.group, one.rollout, one.advantage, *_columns(one.trajectory)) for one in played),
     )
 
 
 def read_episodes(store: Store, run: str, phase: Phase, step: int) -> list[Played]:
     rows = store.query("SELECT * FROM episodes WHERE run = ? AND phase = ? AND step = ? ORDER BY id", run, phase, step)
-    return [
-        Played(load_trajectory(json.loads(row["trajectory"])), row["task_group"], row["rollout"], row["advantage"])
-        for row in rows
-    ]
+    return list(map(as_played, rows))
+
+
+def as_played(row: dict[str, Any]) -> Played:
+    return Played(load_trajectory(json.loads(row["trajectory"])), row["task_group"], row["rollout"], row["advantage"])
 
 
 def _columns(trajectory: Trajectory) -> tuple[object, ...]:

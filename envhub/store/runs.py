@@ -2,20 +2,23 @@
 
 import json
 import re
+import shutil
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from envhub.errors import InputError
+from envhub.errors import InputError, did_you_mean
 from envhub.home import home
 from envhub.rollout.summary import Summary
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.database import Store
 from envhub.store.episodes import Played, add_episodes
+from envhub.store.locks import claim, is_claimed
 
-Status = Literal["running", "finished", "interrupted", "failed"]
+Status = Literal["running", "finished", "interrupted", "failed", "died"]
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,39 @@ def run_folder(name: str) -> Path:
     return home() / "runs" / name
 
 
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    return {int(path.name[5:]): path for path in sorted(folder.glob("checkpoints/step-" + "[0-9]" * 8))}
+
+
+def claim_run(name: str) -> AbstractContextManager[object]:
+    return claim(run_folder(name).name, f"Another process is training the run {name!r}. Stop it first.")
+
+
 def list_runs(store: Store) -> list[Run]:
     """The most recently active first."""
-    rows = store.query("SELECT * FROM runs ORDER BY updated DESC")
-    return [Run(**row | {"config": json.loads(row["config"])}) for row in rows]
+    return [_as_run(row) for row in store.query("SELECT * FROM runs ORDER BY updated DESC")]
+
+
+def find_run(store: Store, name: str) -> Run:
+    runs = {run.name: run for run in list_runs(store)}
+    if name not in runs:
+        raise InputError(f"There is no run named {name!r}.{did_you_mean(name, runs)} `envhub runs` lists them.")
+    return runs[name]
+
+
+def delete_run(store: Store, name: str) -> None:
+    """Its records, checkpoints and adapter. Evaluation results of it stay."""
+    with claim_run(find_run(store, name).name):
+        if run_folder(name).exists():
+            shutil.rmtree(run_folder(name))
+        with store.transaction() as connection:
+            connection.execute("DELETE FROM runs WHERE name = ?", (name,))
+
+
+def _as_run(row: dict[str, Any]) -> Run:
+    died = row["status"] == "running" and not is_claimed(row["name"])
+    return Run(**row | {"config": json.loads(row["config"]), "status": "died" if died else row["status"]})
 
 
 class RunLog:
@@ -77,6 +109,12 @@ class RunLog:
             connection.execute("INSERT INTO held_out VALUES (?, ?, ?)", (self.name, step, json.dumps(asdict(summary))))
             played = (Played(trajectory, group) for group, trajectory in enumerate(trajectories))
             add_episodes(connection, self.name, "held-out", step, played)
+
+    def headline(self) -> dict[str, Any]:
+        """Its last `step`, and its held-out reward `before` training and at its latest check `after`."""
+        [row] = self._store.query("SELECT coalesce(max(step), 0) AS step FROM steps WHERE run = ?", self.name)
+        rewards = [summary.reward for summary in self.held_out().values()]
+        return row | {"before": rewards[0] if rewards else None, "after": rewards[-1] if len(rewards) > 1 else None}
 
     def steps(self) -> dict[int, dict[str, Any]]:
         rows = self._store.query("SELECT step, metrics FROM steps WHERE run = ? ORDER BY step", self.name)

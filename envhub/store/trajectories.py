@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from envhub.sdk.messages import Message, Observation
-from envhub.sdk.trajectory import Call, Tokens, Trajectory, shared_length
+from envhub.sdk.trajectory import Call, Tokens, Trajectory, Usage, shared_length
 
-_EPISODE_FIELDS = ("task", "seed", "reward", "rewards", "metrics", "truncated", "error")
+_EPISODE_FIELDS = ("task", "seed", "reward", "rewards", "metrics", "truncated", "error", "records")
 _CALL_FIELDS = ("hit_token_limit", "seconds", "reward", "rewards")
 
 
@@ -17,6 +17,8 @@ def dump_trajectory(trajectory: Trajectory) -> dict[str, Any]:
     for call in trajectory.calls:
         saved = {name: getattr(call, name) for name in _CALL_FIELDS}
         saved |= {"observation": _dump_change(context, call.observation), "reply": dump_message(call.reply)}
+        if usage := call.usage:
+            saved["usage"] = {"input": usage.input, "output": usage.output, "cached": usage.cached}
         if tokens := call.tokens:
             kept = shared_length(ids, tokens.prompt)
             saved["tokens"] = {
@@ -44,7 +46,8 @@ def load_trajectory(saved: dict[str, Any]) -> Trajectory:
             prompt = (*ids[: part["kept"]], *part["prompt"])
             tokens = Tokens(prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"])
             ids = tokens.prompt + tokens.sampled
-        trajectory.calls.append(Call(observation, reply, tokens, **{name: item[name] for name in _CALL_FIELDS}))
+        usage = Usage(**item["usage"]) if item.get("usage") else None
+        trajectory.calls.append(Call(observation, reply, tokens, usage, **{name: item[name] for name in _CALL_FIELDS}))
         context = observation.extended(reply)
     trajectory.final = saved["final"] and _load_change(context, saved["final"])
     return trajectory

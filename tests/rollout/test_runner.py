@@ -7,8 +7,8 @@ import pytest
 from gymnasium.wrappers import TimeLimit, TransformReward
 
 import envhub
+from envhub.errors import ContextOverflow
 from envhub.rollout.plans import held_out_episodes, training_groups
-from envhub.rollout.policy import ContextOverflow
 from envhub.rollout.runner import run_episodes
 from envhub.rollout.summary import summarize
 from envhub.sdk.env import task_set

@@ -26,6 +26,7 @@ class TicTacToe(envhub.Env):
 
     config: Config
     min_reward = ILLEGAL_REWARD
+    success_metric = "win"
     max_turns = 5
     recommended: ClassVar[dict[str, Any]] = {"max_tokens": 6, "learning_rate": 2e-4, "lora_rank": 8}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
@@ -34,6 +34,14 @@ def with_lora(model: Any, rank: int, alpha: float, seed: int, tree: bool = True)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return Network(get_peft_model(model, config), tree)
+
+
+def with_adapter(model: Any, folder: Path | None) -> Network:
+    """For sampling only."""
+    if folder is None:
+        return Network(model)
+    with _quietly(str(folder)):
+        return Network(PeftModel.from_pretrained(model, str(folder)))
 
 
 @contextmanager

@@ -20,11 +20,11 @@ Logits = Callable[[Tensor], Tensor]
 
 
 class Network:
-    """`model` is a PEFT model. The local sampler and the learner use the same one, and take turns by `lock`."""
+    """`model` may be a PEFT model. The local sampler and the learner use the same one, and take turns by `lock`."""
 
     def __init__(self, model: Any, tree: bool = True) -> None:
         self.model = model.eval()
-        self.base = model.get_base_model()
+        self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.config = self.base.config.get_text_config()
         self.device: torch.device = self.base.device
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype

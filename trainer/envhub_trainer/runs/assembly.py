@@ -15,6 +15,7 @@ from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.loop import Training
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.result import TrainResult
+from envhub_trainer.runs.trackers import Trackers
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Sampler
 from envhub_trainer.sampling.vllm import PROBE_TEXT, VllmSampler
@@ -23,7 +24,12 @@ from envhub_trainer.tokens.renderer import Renderer
 
 
 def run_training(
-    env: Environment, config: TrainConfig, record: RunLog, client: VllmClient | None, progress: Progress
+    env: Environment,
+    config: TrainConfig,
+    record: RunLog,
+    client: VllmClient | None,
+    progress: Progress,
+    trackers: Trackers,
 ) -> TrainResult:
     checkpoints = Checkpoints(run_folder(record.name), config.keep_checkpoints)
     position = checkpoints.latest() if config.resume else Position()
@@ -48,8 +54,11 @@ def run_training(
             f"Run {record.name}: {config.steps} steps of {config.groups} x {config.group_size} episodes{resumed}"
         )
         try:
+            trackers.start(stored)
             sampler.publish(position.step, folder)
-            training = Training(env, config, renderer, sampler, learner, checkpoints, record, progress, position)
+            training = Training(
+                env, config, renderer, sampler, learner, checkpoints, record, progress, trackers, position
+            )
             result = training.run(model)
         except BaseException as error:
             record.end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")

@@ -13,6 +13,7 @@ from peft import set_peft_model_state_dict
 from safetensors.torch import load_file
 
 from envhub.errors import EnvhubError, describe, newer_format
+from envhub.store.runs import checkpoints_in
 from envhub_trainer.learning.learner import Learner
 
 FORMAT = 1
@@ -78,7 +79,7 @@ class Checkpoints:
         return self._run / "adapter"
 
     def _saved(self) -> list[Path]:
-        return sorted(self._root.glob("step-" + "[0-9]" * 8))
+        return list(checkpoints_in(self._run).values())
 
 
 def _emptied(folder: Path) -> Path:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from envhub.errors import InputError, did_you_mean
+from envhub.validation import plain_url
 
 LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
 
@@ -57,6 +57,7 @@ class TrainConfig(BaseModel):
     checkpoint_activations: bool | None = None
     concurrency: int = Field(default=256, ge=1, le=4096)
     keep_checkpoints: int = Field(default=2, ge=1)
+    track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
     @field_validator("loss")
     @classmethod
@@ -72,14 +73,7 @@ class TrainConfig(BaseModel):
     @field_validator("vllm_url")
     @classmethod
     def _plain_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("the address is stored, so it may hold no password or query. Put a key in VLLM_API_KEY")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("give an address such as http://127.0.0.1:8000")
-        return parts.geturl()
+        return url and plain_url(url)
 
     @model_validator(mode="after")
     def _one_backend(self) -> Self:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from envhub.errors import EnvhubError
@@ -21,6 +21,7 @@ from envhub_trainer.runs.groups import rollout_metrics, score
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.result import TrainResult
 from envhub_trainer.runs.stalls import diagnose, next_entropy_boost
+from envhub_trainer.runs.trackers import Trackers
 from envhub_trainer.sampling.agreement import WrongWeights
 from envhub_trainer.sampling.policy import ModelPolicy
 from envhub_trainer.sampling.sampler import Sampler
@@ -39,6 +40,7 @@ class Training:
     checkpoints: Checkpoints
     record: RunLog
     progress: Progress
+    trackers: Trackers
     position: Position
     _history: list[dict[str, Any]] = field(default_factory=list)
     _told_of_errors: bool = False
@@ -126,9 +128,11 @@ class Training:
         summary = summarize(trajectories)
         self.record.add_held_out(self.position.step, summary, trajectories)
         self.progress.held_out(self.position.step, config.split, summary)
+        self.trackers.log(self.position.step, config.split, asdict(summary))
 
     def _report(self, step: int, metrics: dict[str, Any]) -> None:
         self.progress.end_step(step, self.config.steps, metrics)
+        self.trackers.log(step, "train", metrics)
         known = diagnose(self._history)
         self._history.append(metrics)
         if not known and (stall := diagnose(self._history)):

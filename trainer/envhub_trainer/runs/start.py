@@ -5,23 +5,20 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from envhub.errors import EnvhubError, InputError, did_you_mean
-from envhub.home import home_folder
+from envhub.errors import InputError, did_you_mean
+from envhub.files import read_toml
 from envhub.hub.loading import Environment, EnvSource, environment
 from envhub.store.database import Store
-from envhub.store.runs import Run, RunLog, list_runs, run_folder
-from envhub.validation import read_toml, validate
+from envhub.store.runs import Run, RunLog, claim_run, find_run, list_runs, run_folder
+from envhub.validation import validate
 from envhub_trainer.runs.config import FIXED, TrainConfig, layered, normalized
+from envhub_trainer.runs.extras import require_training
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.result import TrainResult
-
-_EXTRA = ("torch", "transformers", "peft", "trl", "httpx")
+from envhub_trainer.runs.trackers import Trackers
 
 
 def train(
@@ -52,12 +49,12 @@ def train(
         else:
             full = validate(TrainConfig, layered(played.recommended, given), f"Settings that {played.name} recommends")
             name = asked.run or _unused_name(store, played.name)
-        stack.enter_context(_claim(name))
+        stack.enter_context(claim_run(name))
         if not asked.resume and name.lower() in (run.name.lower() for run in list_runs(store)):
             raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
         for split in ("train", full.split):
             played.tasks.at(split, 0)  # An empty split is an error now, not after the model has loaded.
-        _require_extra()
+        require_training()
         client = None
         if full.vllm_url:
             from envhub_trainer.sampling.vllm_client import VllmClient
@@ -65,11 +62,12 @@ def train(
             client = stack.enter_context(closing(VllmClient(full.vllm_url)))
         elif full.backend == "vllm":
             raise InputError("The vllm backend needs a running server. Give its address with --vllm-url.")
+        trackers = stack.enter_context(closing(Trackers(full.track, name)))
         shown = stack.enter_context(Progress(enabled=progress))
 
         from envhub_trainer.runs.assembly import run_training
 
-        return run_training(played, full.model_copy(update={"run": name}), RunLog(store, name), client, shown)
+        return run_training(played, full.model_copy(update={"run": name}), RunLog(store, name), client, shown, trackers)
 
 
 def _settings_in(config: TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -90,9 +88,7 @@ def _run_to_resume(store: Store, name: str | None, env: EnvSource, asked: TrainC
             return latest
         hint = did_you_mean(env_name, (run.env for run in runs))
         raise InputError(f"There is no run of {env_name!r} to resume.{hint} Leave out --resume to start one.")
-    if named := next((run for run in runs if run.name == name), None):
-        return named
-    raise InputError(f"There is no run named {name!r} to resume.{did_you_mean(name, (run.name for run in runs))}")
+    return find_run(store, name)
 
 
 def _resumed(earlier: Run, env: EnvSource, given: dict[str, Any]) -> tuple[Environment, TrainConfig]:
@@ -123,20 +119,6 @@ def _unused_name(store: Store, env: str) -> str:
     taken = {run.name.lower() for run in list_runs(store)}
     for number in itertools.count(1):
         if (name := f"{stem}-{number}") not in taken and not run_folder(name).exists():
-            with suppress(InputError), _claim(name):
+            with suppress(InputError), claim_run(name):
                 break
     return name
-
-
-def _claim(name: str) -> Any:
-    """A lock on the run, which the system lets go of if this process dies."""
-    lock = FileLock(home_folder("locks") / f"{run_folder(name).name.lower()}.lock")
-    try:
-        return lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"Another process is training the run {name!r}. Stop it, or pick another name.") from None
-
-
-def _require_extra() -> None:
-    if missing := [package for package in _EXTRA if find_spec(package) is None]:
-        raise EnvhubError(f"Training needs {missing[0]}. In envhub's checkout, run: pip install '.[train]'")

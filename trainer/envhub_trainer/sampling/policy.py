@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from envhub.errors import InputError
-from envhub.rollout.policy import ContextOverflow, Turn
-from envhub.sdk.trajectory import Call
+from envhub.errors import ContextOverflow, InputError
+from envhub.rollout.policy import Turn
+from envhub.sdk.trajectory import Call, Usage
 from envhub_trainer.sampling.sampler import Request, Sampler
 from envhub_trainer.tokens.renderer import Renderer
 
@@ -31,6 +31,5 @@ class ModelPolicy:
         stop_ids = self.renderer.stop_ids
         tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, turn.seed, stop_ids, seen.stop))
         reply = self.renderer.reply(seen, prompt, tokens.sampled)
-        return Call(
-            seen, reply, tokens, hit_token_limit=len(tokens.sampled) >= limit and tokens.sampled[-1] not in stop_ids
-        )
+        cut_off = len(tokens.sampled) >= limit and tokens.sampled[-1] not in stop_ids
+        return Call(seen, reply, tokens, Usage(len(tokens.prompt), len(tokens.sampled)), cut_off)

@@ -1,0 +1,139 @@
+"""The `eval` command."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from envhub.cli.options import AsJson, EnvSettings, assignments
+from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
+from envhub.errors import EnvhubError, InputError
+
+if TYPE_CHECKING:
+    from envhub.evaluation.leaderboard import Comparison
+    from envhub.evaluation.records import Result
+
+_MODEL_HELP = "expert, random, run:NAME[@STEP], a Hugging Face id, a folder, or NAME@URL at an endpoint. Repeatable."
+_ENOUGH_SIGNAL = 0.2
+
+
+def evaluate(
+    envs: Annotated[list[str], Argument(metavar="ENV...", help="Environments' names.")],
+    models: Annotated[list[str], Option("--model", "-m", help=_MODEL_HELP)],
+    base_url: Annotated[str | None, Option(help="An OpenAI-compatible endpoint for the models that are named.")] = None,
+    api_key_env: Annotated[str, Option(help="The environment variable that holds its key.")] = "OPENAI_API_KEY",
+    env_settings: EnvSettings = None,
+    split: Annotated[str, Option(help="test, or val while you are tuning.")] = "test",
+    n: Annotated[int, Option("-n", "--tasks", help="The number of tasks.")] = 200,
+    rollouts: Annotated[int, Option("-r", "--rollouts", help="Episodes of each task.")] = 1,
+    seed: Annotated[int, Option(help="Draws other tasks and seeds, and so makes another test.")] = 0,
+    temperature: Annotated[float | None, Option(help="By default 0, or 1 with several rollouts.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
+    template: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="A chat template variable.")] = None,
+    extra: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Another field for the endpoint.")] = None,
+    price: Annotated[list[str] | None, Option(metavar="MODEL=IN,OUT", help="Dollars a million tokens.")] = None,
+    concurrency: Annotated[int | None, Option(help="Episodes at once: 16, or 256 on a local model.")] = None,
+    timeout: Annotated[float, Option(help="Seconds to wait for the endpoint.")] = 120.0,
+    retries: Annotated[int, Option(help="For each request.")] = 8,
+    fresh: Annotated[bool, Option("--fresh", help="Start anew, and do not resume an interrupted evaluation.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score models on the same held-out tasks."""
+    from envhub.evaluation.evaluate import evaluate as run
+
+    with plugins_on_stderr():
+        done = run(
+            envs,
+            models,
+            env=assignments(env_settings, "--set"),
+            split=split,
+            n=n,
+            rollouts=rollouts,
+            seed=seed,
+            temperature=temperature,
+            max_tokens=max_tokens,
+            template=assignments(template, "--template"),
+            extra=assignments(extra, "--extra"),
+            base_url=base_url,
+            api_key_env=api_key_env,
+            concurrency=concurrency,
+            timeout=timeout,
+            retries=retries,
+            prices=dict(map(_price, price or ())),
+            fresh=fresh,
+        )
+    if as_json:
+        print_json(
+            {"results": [one.to_json() for one in done.results], "comparisons": list(map(asdict, done.comparisons))}
+        )
+    else:
+        for env in dict.fromkeys(result.exam.env for result in done.results):
+            _print_results([result for result in done.results if result.exam.env == env])
+            _print_comparisons([pair for pair in done.comparisons if pair.env == env])
+        say("\nNext: `envhub leaderboard`, `envhub ui`, or `envhub verify ID`.")
+    if incomplete := [result.model for result in done.results if not result.scores.complete]:
+        raise EnvhubError(
+            f"Too many episodes failed, so {', '.join(incomplete)} is incomplete and will not be ranked. The same "
+            "command plays only what is missing."
+        )
+
+
+def _price(text: str) -> tuple[str, list[str]]:
+    model, _, amounts = text.rpartition("=")
+    if not model or amounts.count(",") != 1:
+        raise InputError("--price takes MODEL=IN,OUT, in dollars for a million tokens, such as gpt-4.1=2,8.")
+    return model, [amount.strip().removeprefix("$") for amount in amounts.split(",")]
+
+
+def _print_results(results: list["Result"]) -> None:
+    from envhub.evaluation.tables import dollars, duration, interval, number, tokens
+
+    exam, repeated = results[0].exam, results[0].rollouts > 1
+    say(f"\n{exam.env}: {exam.tasks} {exam.split} tasks x {results[0].rollouts}, fingerprint {exam.fingerprint}\n")
+    metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
+    rows = [
+        [one.model, number(one.reward), interval(one.ci95), *(number(one.metrics.get(name)) for name in metrics)]
+        for one in results
+    ]
+    print_table(["model", "reward", "95% interval", *metrics], rows, numbers_from=1)
+    say()
+    rows = [
+        [
+            *(one.model, number(one.scores.turns, 1), tokens(one), duration(one.scores.latency_p50)),
+            *(dollars(one.scores.cost_per_1000), str(one.scores.errors), str(one.scores.truncated), one.id),
+        ]
+        for one in results
+    ]
+    print_table(["model", "turns", "tokens", "latency", "cost/1k", "errors", "cut", "id"], rows, numbers_from=1)
+    if repeated:
+        say()
+        k = results[0].rollouts
+        rows = [
+            [
+                *(one.model, number(one.scores.pass_at.get(1)), number(one.scores.pass_at.get(k))),
+                *(number(one.scores.pass_all.get(k)), _learnable(one.scores.learnable)),
+            ]
+            for one in results
+        ]
+        print_table(["model", "pass@1", f"pass@{k}", f"pass^{k}", "groups that differ"], rows, numbers_from=1)
+    for one in results:
+        if one.scores.without_usage and one.scores.input_tokens is not None:
+            say(f"{one.model}: tokens and cost leave out {one.scores.without_usage} episodes that reported no usage.")
+
+
+def _learnable(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.0%}, " + ("can learn" if share >= _ENOUGH_SIGNAL else "little signal" if share else "cannot learn")
+
+
+def _print_comparisons(pairs: list["Comparison"]) -> None:
+    from envhub.evaluation.tables import interval
+
+    if pairs:
+        say()
+        rows = [
+            [f"{one.model} - {one.against}", f"{one.difference:+.3f}", interval(one.ci95), "tied" if one.tied else ""]
+            for one in pairs
+        ]
+        print_table(["paired", "difference", "95% interval", ""], rows, numbers_from=1)

@@ -1,0 +1,127 @@
+"""The commands that move and check evaluation results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from envhub.cli.options import AsJson, EnvSettings, Yes, assignments, confirm
+from envhub.cli.output import plugins_on_stderr, print_json, print_table, say, when
+
+ResultId = Annotated[str, typer.Argument(metavar="ID", help="A result's id, or the start of it.")]
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def results(context: typer.Context, as_json: AsJson = False) -> None:
+    """List, export, import and delete evaluation results."""
+    if context.invoked_subcommand is None:
+        list_all(as_json)
+
+
+@app.command("list")
+def list_all(as_json: AsJson = False) -> None:
+    """List every result, newest first."""
+    from envhub.evaluation.leaderboard import status
+    from envhub.evaluation.results import list_results
+    from envhub.evaluation.tables import number
+    from envhub.store.database import Store
+
+    with Store() as store:
+        found = list_results(store)
+    if as_json:
+        print_json({"results": [one.to_json() for one in found]})
+    elif found:
+        rows = ([one.id, one.exam.env, one.model, number(one.reward), status(one), when(one.created)] for one in found)
+        print_table(["id", "env", "model", "reward", "status", "started"], rows)
+    else:
+        say("No results yet. `envhub eval` makes them.")
+
+
+@app.command()
+def export(
+    result: ResultId,
+    file: Annotated[Path | None, typer.Argument(help="By default ID.json.")] = None,
+) -> None:
+    """Write a result, with all its transcripts, to one file."""
+    from envhub.evaluation import portable
+    from envhub.evaluation.results import episodes_of, find_result
+    from envhub.store.database import Store
+
+    with Store() as store:
+        found = find_result(store, result)
+        file = file or Path(f"{found.id}.json")
+        portable.write(found, episodes_of(store, found.id), file)
+    say(f"Wrote {file}. It holds the full transcripts of {found.scores.episodes} episodes.")
+
+
+@app.command("import")
+def import_files(files: Annotated[list[Path], typer.Argument(metavar="FILE...")], as_json: AsJson = False) -> None:
+    """Add exported results to this leaderboard."""
+    from envhub.evaluation import portable
+    from envhub.evaluation.verify import Mismatch, import_result
+    from envhub.store.database import Store
+
+    imported = []
+    with Store() as store:
+        for file in files:
+            try:
+                result, new = import_result(store, portable.read(file))
+            except Mismatch as error:
+                raise Mismatch(f"{file} was not imported. {error}") from error
+            imported.append(result.to_json())
+            if not as_json:
+                done = "Imported" if new else "Already here:"
+                say(f"{done} {result.model} on {result.exam.env}. Replay it with: envhub verify {result.id}")
+    if as_json:
+        print_json({"results": imported})
+
+
+@app.command()
+def delete(result: ResultId, yes: Yes = False) -> None:
+    """Delete a result and its episodes."""
+    from envhub.evaluation.results import delete_result, find_result
+    from envhub.store.database import Store
+
+    with Store() as store:
+        found = find_result(store, result)
+        confirm(f"Delete the result {found.id} and its {found.scores.episodes} episodes?", yes)
+        delete_result(store, found.id)
+    say(f"Deleted {found.id}.")
+
+
+def verify(
+    result: Annotated[str, typer.Argument(metavar="ID|FILE", help="A stored result, or an exported one.")],
+    env_settings: EnvSettings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a result with no model, and confirm every reward."""
+    from envhub.evaluation import portable
+    from envhub.evaluation import verify as checks
+    from envhub.evaluation.leaderboard import REPLAY_LIMIT
+    from envhub.evaluation.results import find_result, mark_verified
+    from envhub.store.database import Store
+
+    is_file = Path(result).exists() or not result.isalnum()
+    with Store() as store, plugins_on_stderr():
+        evidence = portable.read(Path(result)) if is_file else checks.stored_evidence(store, find_result(store, result))
+        claim, scores, problem = evidence.claim, evidence.scores, None
+        try:
+            checks.verify(evidence, assignments(env_settings, "--set"))
+        except (checks.Mismatch, checks.CannotReplay) as error:
+            problem = error
+        if not is_file and not isinstance(problem, checks.CannotReplay):
+            mark_verified(store, claim.id, passed=problem is None)
+    if as_json:
+        facts = {"id": claim.id, "replay": claim.exam.replay, "episodes": scores.episodes, "errors": scores.errors}
+        print_json(facts | {"complete": scores.complete, "verified": not problem, "problem": problem and str(problem)})
+    if problem:
+        raise type(problem)(f"{claim.id} is not verified. {problem}")
+    if not as_json:
+        verdicts = ", from its recorded verdicts" if claim.exam.replay == "recorded" else ""
+        say(f"Verified {claim.id}: {scores.episodes - scores.errors} episodes of {claim.exam.env} replay{verdicts}.")
+        if scores.errors or scores.missing:
+            unranked = "" if scores.complete else " It is incomplete, and is not ranked."
+            say(f"{scores.errors + scores.missing} more failed or were never played, and have no reward.{unranked}")
+        say(REPLAY_LIMIT)

@@ -1,0 +1,88 @@
+"""The `runs` commands."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from envhub.cli.options import AsJson, Yes, confirm
+from envhub.cli.output import print_json, print_table, say, when
+
+RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.")]
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def runs(context: typer.Context, as_json: AsJson = False) -> None:
+    """List, show and delete training runs."""
+    if context.invoked_subcommand is None:
+        list_all(as_json)
+
+
+@app.command("list")
+def list_all(as_json: AsJson = False) -> None:
+    """List the runs, the most recently active first."""
+    from envhub.evaluation.tables import number
+    from envhub.store.database import Store
+    from envhub.store.runs import RunLog, list_runs
+
+    with Store() as store:
+        found = [asdict(run) | RunLog(store, run.name).headline() for run in list_runs(store)]
+    if as_json:
+        print_json({"runs": found})
+    elif found:
+        rows = (
+            [
+                *(run["name"], run["env"], run["status"], f"{run['step']}/{run['config']['steps']}"),
+                *(number(run["before"]), number(run["after"]), when(run["updated"])),
+            ]
+            for run in found
+        )
+        print_table(["name", "env", "status", "step", "before", "after", "updated"], rows)
+    else:
+        say("No runs yet. `envhub train` makes one.")
+
+
+@app.command()
+def show(name: RunName, as_json: AsJson = False) -> None:
+    """Show a run's settings, checkpoints and held-out scores."""
+    from envhub.evaluation.tables import number
+    from envhub.store.database import Store
+    from envhub.store.runs import RunLog, checkpoints_in, find_run, run_folder
+
+    with Store() as store:
+        run, log = find_run(store, name), RunLog(store, name)
+        steps, held_out = log.steps(), log.held_out()
+    folder = run_folder(name)
+    saved = list(checkpoints_in(folder))
+    if as_json:
+        scores = [{"step": step, **asdict(summary)} for step, summary in held_out.items()]
+        history = [{"step": step, **metrics} for step, metrics in steps.items()]
+        print_json(asdict(run) | {"folder": folder, "checkpoints": saved, "held_out": scores, "steps": history})
+        return
+    say(f"{name}: {run.model} on {run.env}, {run.status} at step {max(steps, default=0)} of {run.config['steps']}")
+    say(f"Folder:       {folder}\nCheckpoints:  {', '.join(map(str, saved)) or 'none'}\n")
+    metrics = list(dict.fromkeys(name for summary in held_out.values() for name in summary.metrics))
+    rows = (
+        [str(step), number(one.reward), *(number(one.metrics.get(name)) for name in metrics), str(one.errors)]
+        for step, one in held_out.items()
+    )
+    print_table(["step", f"{run.config['split']} reward", *metrics, "errors"], rows, numbers_from=0)
+    say()
+    print_table(
+        ["setting", "value"], ([key, json.dumps(value)] for key, value in run.config.items() if value is not None)
+    )
+
+
+@app.command()
+def delete(name: RunName, yes: Yes = False) -> None:
+    """Delete a run with its adapter, checkpoints and episodes."""
+    from envhub.store.database import Store
+    from envhub.store.runs import delete_run, find_run
+
+    with Store() as store:
+        confirm(f"Delete the run {find_run(store, name).name} with its adapter and checkpoints?", yes)
+        delete_run(store, name)
+    say(f"Deleted {name}.")

@@ -1,0 +1,5 @@
+"""The `ui` command."""
+
+
+def ui() -> None:
+    """Browse environments, results, runs and episodes."""

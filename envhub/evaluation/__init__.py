@@ -1,0 +1,1 @@
+"""Evaluation, statistics, the leaderboard and replay."""

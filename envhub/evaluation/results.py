@@ -1,0 +1,119 @@
+"""Results in the store. One with no scores is still under way, or was interrupted."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from envhub.errors import InputError
+from envhub.evaluation.records import Claim, Result, Scores
+from envhub.store.database import Store
+from envhub.store.episodes import Played, add_episodes, as_played
+
+_PAGE = 500
+
+
+def list_results(store: Store, env: str | None = None) -> list[Result]:
+    """The scored ones, newest first."""
+    rows = store.query(
+        "SELECT * FROM results WHERE scores NOT NULL AND env = coalesce(?, env) ORDER BY created DESC", env
+    )
+    return list(map(_as_result, rows))
+
+
+def find_result(store: Store, reference: str) -> Result:
+    """By its id, or the start of it."""
+    rows = store.query("SELECT * FROM results WHERE scores NOT NULL AND instr(id, ?) = 1 LIMIT 2", reference.lower())
+    if len(rows) != 1 or not reference:
+        problem = "More than one result has an id that starts" if rows else "There is no result"
+        raise InputError(f"{problem} {reference!r}. `envhub results` lists them.")
+    return _as_result(rows[0])
+
+
+def episodes_of(store: Store, result: str) -> Iterator[Played]:
+    """In the plan's order, a page at a time."""
+    last = (-1, -1)
+    while rows := store.query(
+        "SELECT * FROM episodes WHERE result = ? AND (task_group, rollout) > (?, ?)"
+        " ORDER BY task_group, rollout LIMIT ?",
+        *(result, *last, _PAGE),
+    ):
+        yield from map(as_played, rows)
+        last = rows[-1]["task_group"], rows[-1]["rollout"]
+
+
+def begin(store: Store, claim: Claim, resume_key: str, fresh: bool) -> Claim:
+    """The unfinished result with this key, or else `claim`, newly stored."""
+    with store.transaction() as connection:
+        if fresh:
+            connection.execute("DELETE FROM results WHERE resume_key = ? AND scores IS NULL", (resume_key,))
+            connection.execute("UPDATE results SET resume_key = NULL WHERE resume_key = ?", (resume_key,))
+        if row := connection.execute("SELECT claim FROM results WHERE resume_key = ?", (resume_key,)).fetchone():
+            return Claim.model_validate_json(row[0])
+        _insert(connection, claim, resume_key)
+    return claim
+
+
+def drop_failures(store: Store, result: str) -> None:
+    """Make room to play its failed episodes again."""
+    with store.transaction() as connection:
+        connection.execute("DELETE FROM episodes WHERE result = ? AND reward IS NULL", (result,))
+        connection.execute("UPDATE results SET scores = NULL, verified = NULL WHERE id = ?", (result,))
+
+
+def add(store: Store, result: str, played: Iterable[Played]) -> None:
+    with store.transaction() as connection:
+        add_episodes(connection, result, "eval", None, played)
+
+
+def finish(store: Store, result: Result) -> None:
+    with store.transaction() as connection:
+        _write_scores(connection, result)
+
+
+def settle(store: Store, results: Iterable[Result]) -> None:
+    """The evaluation is over, so the same command will start anew instead of resuming these."""
+    ids = [(result.id,) for result in results]
+    with store.transaction() as connection:
+        connection.executemany("UPDATE results SET resume_key = NULL WHERE id = ?", ids)
+        connection.executemany("DELETE FROM replies WHERE result = ?", ids)
+
+
+def add_imported(store: Store, result: Result, played: Iterable[Played]) -> None:
+    with store.transaction() as connection:
+        _insert(connection, result, None)
+        add_episodes(connection, result.id, "eval", None, played)
+        _write_scores(connection, result)
+
+
+def mark_verified(store: Store, result: str, passed: bool) -> None:
+    with store.transaction() as connection:
+        connection.execute("UPDATE results SET verified = ? WHERE id = ?", (passed, result))
+
+
+def delete_result(store: Store, result: str) -> None:
+    with store.transaction() as connection:
+        connection.execute("DELETE FROM results WHERE id = ?", (result,))
+
+
+def _insert(connection: sqlite3.Connection, claim: Claim, resume_key: str | None) -> None:
+    text = claim.model_dump_json(include=set(Claim.model_fields))
+    connection.execute(
+        "INSERT INTO results (id, env, fingerprint, created, resume_key, imported, claim) VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (claim.id, claim.exam.env, claim.exam.fingerprint, claim.created, resume_key, resume_key is None, text),
+    )
+
+
+def _write_scores(connection: sqlite3.Connection, result: Result) -> None:
+    values = result.scores.model_dump_json(), json.dumps(result.task_rewards), result.id
+    connection.execute("UPDATE results SET scores = ?, task_rewards = ? WHERE id = ?", values)
+
+
+def _as_result(row: dict[str, Any]) -> Result:
+    return Result(
+        **json.loads(row["claim"]),
+        scores=Scores.model_validate_json(row["scores"]),
+        task_rewards=json.loads(row["task_rewards"]),
+        imported=row["imported"],
+        verified=row["verified"],
+    )

@@ -1,0 +1,49 @@
+"""An evaluation's settings."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+from envhub.evaluation.records import MAX_EPISODES
+from envhub.sdk.tasks import Split
+from envhub.validation import plain_url
+
+_Price = Annotated[float, Field(ge=0)]
+_OWN_FIELDS = {"model", "messages", "tools", "stream", "n"}
+
+
+class EvalSettings(BaseModel):
+    """docs/evaluation.md explains each."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    env: dict[str, Any] = {}
+    split: Split = "test"
+    n: int = Field(default=200, ge=1, le=MAX_EPISODES)
+    rollouts: int = Field(default=1, ge=1, le=1024)
+    seed: int = 0
+
+    temperature: float | None = Field(default=None, ge=0, le=10)
+    max_tokens: int | None = Field(default=None, ge=1)
+    template: dict[str, JsonValue] = {}
+    extra: dict[str, JsonValue] = {}
+
+    base_url: str | None = None
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    concurrency: int | None = Field(default=None, ge=1, le=4096)
+    timeout: float = Field(default=120.0, gt=0)
+    retries: int = Field(default=8, ge=0, le=100)
+    prices: dict[str, tuple[_Price, _Price]] = {}
+    fresh: bool = False
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        return url and plain_url(url)
+
+    @field_validator("extra")
+    @classmethod
+    def _leaves_the_test_alone(cls, extra: dict[str, Any]) -> dict[str, Any]:
+        if taken := _OWN_FIELDS & extra.keys():
+            raise ValueError(f"envhub sets {min(taken)!r} itself")
+        return extra

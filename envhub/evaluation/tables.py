@@ -1,0 +1,150 @@
+"""The leaderboard as text tables, Markdown, CSV and JSON."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from envhub.evaluation.leaderboard import REPLAY_LIMIT, Board, Cell, Comparison, overview
+from envhub.evaluation.records import Result
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:z.{digits}f}"
+
+
+def interval(bounds: tuple[float, float] | None) -> str:
+    return "-" if bounds is None else f"{number(bounds[0])} to {number(bounds[1])}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms" if seconds >= 0.001 else "<1 ms"
+
+
+def dollars(amount: float | None) -> str:
+    return "-" if amount is None else f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
+
+
+def tokens(result: Result) -> str:
+    scores = result.scores
+    return "-" if scores.input_tokens is None else f"{scores.input_tokens:.0f} + {number(scores.output_tokens, 0)}"
+
+
+def change(pair: Comparison) -> str:
+    verdict = "no clear change" if pair.tied else "gained" if pair.difference > 0 else "lost"
+    return f"{pair.difference:+.3f}, {verdict}"
+
+
+def board_table(board: Board) -> Table:
+    headers = ["rank", "model", "reward", "95% interval", "latency", "cost/1k", "replay", "status", "id"]
+    rows = [
+        [
+            *(row.place, row.label, number(row.result.reward), interval(row.result.ci95)),
+            *(duration(row.result.scores.latency_p50), dollars(row.result.scores.cost_per_1000)),
+            *(board.exam.replay, row.status, row.result.id),
+        ]
+        for row in board.rows
+    ]
+    return Table(f"{board.title}, fingerprint {board.exam.fingerprint}", headers, rows)
+
+
+def overview_table(boards: Sequence[Board]) -> Table:
+    def text(cell: Cell | None) -> str:
+        if cell is None:
+            return "-"
+        return number(cell.row.result.reward) + (f" ({change(cell.against_base)})" if cell.against_base else "")
+
+    headers = ["model", *(f"{board.exam.env} {board.exam.fingerprint[:6]}" for board in boards)]
+    rows = [[model, *map(text, cells)] for model, cells in overview(boards).models.items()]
+    return Table("Across environments, with a trained model's change from its base", headers, rows)
+
+
+def tables(boards: Sequence[Board], with_overview: bool) -> list[Table]:
+    return [*map(board_table, boards), *([overview_table(boards)] if with_overview and boards else [])]
+
+
+def as_markdown(shown: Sequence[Table]) -> str:
+    blocks = []
+    for table in shown:
+        lines = [list(map(_markdown_text, table.headers)), ["---"] * len(table.headers)]
+        lines += [list(map(_markdown_text, row)) for row in table.rows]
+        blocks += [f"## {_markdown_text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    return "\n\n".join([*blocks, REPLAY_LIMIT]) + "\n"
+
+
+def as_json(boards: Sequence[Board]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "boards": [
+            {
+                "env": board.exam.env,
+                "fingerprint": board.exam.fingerprint,
+                "results": [
+                    {
+                        "rank": row.rank and row.rank[0],
+                        "worst_rank": row.rank and row.rank[1],
+                        "tied_with": row.tied_with,
+                    }
+                    | {"status": row.status, "attempts": row.attempts, **row.result.to_json()}
+                    for row in board.rows
+                ],
+            }
+            for board in boards
+        ],
+        "against_base": [
+            {"id": cell.row.result.id, **asdict(cell.against_base)}
+            for cells in overview(boards).models.values()
+            for cell in cells
+            if cell and cell.against_base
+        ],
+    }
+
+
+def as_csv(boards: Sequence[Board]) -> str:
+    columns = ["env", "fingerprint", "rank", "worst_rank", "model", "reward", "ci95_low", "ci95_high", "episodes"]
+    columns += [
+        "errors",
+        "turns",
+        "input_tokens",
+        "output_tokens",
+        "latency_p50",
+        "cost_per_1000",
+        "replay",
+        "status",
+        "id",
+    ]
+    rows = [row for board in as_json(boards)["boards"] for row in board["results"]]
+    metrics = sorted({name for row in rows for name in row["metrics"]})
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*columns, *(f"metric_{name}" for name in metrics)])
+    for row in rows:
+        row["ci95_low"], row["ci95_high"] = row["ci95"] or (None, None)
+        writer.writerow([*(_cell(row[column]) for column in columns), *map(row["metrics"].get, metrics)])
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, also after a `;` where that is its separator."""
+    return (
+        re.sub(r"(^|[;\t\r\n])(?=\s*[=+\-@\uff1d\uff0b\uff0d\uff20])", r"\1'", value)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~]|:(?=//)|\$(?![0-9])", r"\\\g<0>", " ".join(text.split()))

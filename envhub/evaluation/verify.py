@@ -1,0 +1,159 @@
+"""Checking a result: that its scores follow from its episodes, and its episodes from their actions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from envhub.errors import ContextOverflow, EnvhubError, InfrastructureError, InputError
+from envhub.evaluation import results
+from envhub.evaluation.fingerprint import describe_exam, plan_hash
+from envhub.evaluation.portable import Evidence
+from envhub.evaluation.records import Exam, Result
+from envhub.evaluation.scoring import Outcome, score
+from envhub.hub.loading import EnvSource, environment
+from envhub.rollout.plans import held_out_episodes
+from envhub.rollout.policy import Turn
+from envhub.rollout.runner import Episode, play
+from envhub.sdk.recording import Recording
+from envhub.sdk.trajectory import Call, Trajectory
+from envhub.store.database import Store
+from envhub.store.episodes import Played
+
+_ON_TRUST = {"cost_per_1000", "price_source", "refused_parameters"}
+
+
+class Mismatch(EnvhubError):
+    """The result is not what it claims to be."""
+
+
+class CannotReplay(EnvhubError):
+    """Nothing is known either way."""
+
+
+def stored_evidence(store: Store, result: Result) -> Evidence:
+    return Evidence(result, result.exam.fingerprint, result.scores, list(results.episodes_of(store, result.id)))
+
+
+def verify(evidence: Evidence, secrets: Mapping[str, Any], source: EnvSource | None = None) -> None:
+    """Raise Mismatch at the first difference. `secrets` are the environment's settings that are never stored."""
+    exam = evidence.claim.exam
+    _check_roll(evidence)
+    if exam.replay == "none" or (exam.version is None and source is None):
+        _check_scores(evidence)
+        reason = "declares replay `none`" if exam.replay == "none" else "is not a registered environment"
+        raise CannotReplay(f"Its scores follow from its episodes, but {exam.env} {reason}, so they cannot be replayed.")
+    env = environment(source or exam.env, {**exam.settings, **secrets})
+    here = describe_exam(env, exam.split, exam.tasks, exam.seed)
+    _check_exam(exam, here)
+    plan = held_out_episodes(env.tasks, exam.split, exam.tasks, exam.seed)
+    for played in evidence.episodes:
+        claimed, planned = played.trajectory, plan[played.group]
+        if (claimed.task, claimed.seed) != (planned.task, planned.seed):
+            raise Mismatch(f"{_name(played)} is not the test's task {planned.task} with seed {planned.seed}.")
+        episode = Episode(claimed.task, claimed.seed, 0, Recording(replay=claimed.records))
+        if difference := _difference(claimed, play(env.make, _Actions(claimed), episode)):
+            raise Mismatch(f"{_name(played)}{difference}.")
+    _check_scores(evidence)
+
+
+def import_result(store: Store, evidence: Evidence) -> tuple[Result, bool]:
+    """Store it if it is consistent in itself, and say whether it is new. No environment's code runs."""
+    _check_roll(evidence)
+    result = Result(**dict(evidence.claim), scores=evidence.scores, task_rewards=_check_scores(evidence), imported=True)
+    if not store.query("SELECT 1 FROM results WHERE id = ?", result.id):
+        results.add_imported(store, result, evidence.episodes)
+        return result, True
+    known = results.find_result(store, result.id)
+    if (known.exam, known.player, known.scores) != (result.exam, result.player, result.scores):
+        raise InputError(f"A different result here has the id {result.id}. Delete it first, if this one replaces it.")
+    return known, False
+
+
+def _check_roll(evidence: Evidence) -> None:
+    """Every planned episode is there, once."""
+    exam, rollouts = evidence.claim.exam, evidence.claim.rollouts
+    if evidence.fingerprint != exam.fingerprint:
+        raise Mismatch(f"It claims the fingerprint {evidence.fingerprint}, but its test has {exam.fingerprint}.")
+    seen: set[tuple[int, int]] = set()
+    tasks: dict[int, tuple[str, int]] = {}
+    for one in evidence.episodes:
+        task = one.trajectory.task, one.trajectory.seed
+        extra = one.group >= exam.tasks or one.rollout >= rollouts or (one.group, one.rollout) in seen
+        if extra or tasks.setdefault(one.group, task) != task:
+            raise Mismatch(f"{_name(one)} is a repeat, or is not part of the test.")
+        seen.add((one.group, one.rollout))
+    if len(seen) + evidence.scores.missing != exam.tasks * rollouts:
+        gaps = (divmod(index, rollouts) for index in range(len(seen) + 1))
+        group, rollout = next(place for place in gaps if place not in seen)
+        raise Mismatch(
+            f"It has {len(seen)} of its {exam.tasks * rollouts} episodes. The first that is missing is task number "
+            f"{group + 1}, rollout {rollout}."
+        )
+    if len(tasks) == exam.tasks and plan_hash(tasks[group] for group in sorted(tasks)) != exam.plan:
+        raise Mismatch("Its episodes' tasks and seeds are not those of its test.")
+
+
+def _check_scores(evidence: Evidence) -> list[float | None]:
+    scores, task_rewards = score(evidence.claim, [Outcome.of(one) for one in evidence.episodes])
+    for name, derived in scores:
+        if name not in _ON_TRUST and not _close(claimed := getattr(evidence.scores, name), derived):
+            raise Mismatch(f"It claims {name} = {claimed}, but its episodes give {derived}.")
+    return task_rewards
+
+
+def _check_exam(claimed: Exam, here: Exam) -> None:
+    for name in ("version", "source", "settings", "data", "judges"):
+        if getattr(claimed, name) != getattr(here, name):
+            raise CannotReplay(
+                f"The {claimed.env} installed here is not the one that was tested: its {name} is "
+                f"{getattr(here, name)}, and the result has {getattr(claimed, name)}."
+            )
+    for name, value in here:
+        if getattr(claimed, name) != value:
+            raise Mismatch(f"It claims {name} = {getattr(claimed, name)}, but the environment gives {value}.")
+
+
+class _Actions:
+    def __init__(self, claimed: Trajectory) -> None:
+        self._claimed = claimed
+
+    def __call__(self, turn: Turn) -> Call:
+        if len(turn.earlier) < len(self._claimed.calls):
+            return Call(turn.observation, self._claimed.calls[len(turn.earlier)].reply)
+        if self._claimed.truncated == "context":
+            raise ContextOverflow
+        raise InfrastructureError("its actions run out before the episode ends")
+
+
+def _difference(claimed: Trajectory, replayed: Trajectory) -> str | None:
+    for turn, (said, found) in enumerate(zip(claimed.calls, replayed.calls, strict=False), 1):
+        if said.observation != found.observation:
+            return f", turn {turn}: the replay shows the model something else"
+        last_of_failure = turn == len(replayed.calls) and replayed.error is not None
+        if not last_of_failure and not _close([said.reward, said.rewards], [found.reward, found.rewards]):
+            claim, truth = (f"{call.reward:g} {call.rewards}" for call in (said, found))
+            return f", turn {turn}: it claims a reward of {claim}, and the replay gives {truth}"
+    if claimed.error is not None:
+        return None if replayed.error else f" is marked as failed, but replays to a reward of {replayed.reward:g}"
+    if replayed.error is not None:
+        return f" does not replay: {replayed.error}"
+    if len(claimed.calls) != len(replayed.calls):
+        return f" has {len(claimed.calls)} actions, and the replay ends after {len(replayed.calls)}"
+    for name in ("reward", "rewards", "metrics", "truncated"):
+        if not _close(getattr(claimed, name), getattr(replayed, name)):
+            return f" claims {name} = {getattr(claimed, name)}, and the replay gives {getattr(replayed, name)}"
+    return None if claimed.final == replayed.final else " ends with other messages than the replay does"
+
+
+def _close(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_close(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_close, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-9)
+    return bool(first == second)
+
+
+def _name(played: Played) -> str:
+    return f"Task {played.trajectory.task}, rollout {played.rollout}"

@@ -1,0 +1,1 @@
+"""The viewer, and the static site."""
