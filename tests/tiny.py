@@ -30,6 +30,7 @@ FAMILIES = {
     "llama3": _LLAMA,
     "llama3_1": _LLAMA,
     "llama3_2": _LLAMA,
+    "mistral_v2": ("<s>", "</s>", ["[INST]", "[/INST]"], []),
     "gemma": _GEMMA,
     "gemma3": _GEMMA,
     "gemma4": ("<bos>", "<eos>", [*_GEMMA4_MARKS, '<|"|>'], []),

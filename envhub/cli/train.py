@@ -85,11 +85,12 @@ def _print_result(result: "TrainResult", vllm_url: str | None, env_settings: lis
     print_table(["", "before", "after"], rows, numbers_from=1)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
-    adapter = shlex.quote(f"{result.run}={result.adapter}")
+    rank = next(rank for rank in (16, 32, 64, 128, 256, 512) if rank >= result.lora_rank)
+    lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
     settings = "".join(f" --set {shlex.quote(pair)}" for pair in env_settings)
     server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
     say(f"\nAdapter: {result.adapter}\n\nNext:")
     say(f"  Compare:   envhub eval {result.env} --model run:{result.run} --model {shlex.quote(result.model)}{settings}")
     say("  Look:      envhub ui")
     say(f"  Train on:  envhub train {result.env} --run {result.run} --resume --steps {2 * result.steps or 10}{server}")
-    say(f"  Serve it:  vllm serve {shlex.quote(result.model)} --host 127.0.0.1 --enable-lora --lora-modules {adapter}")
+    say(f"  Serve it:  vllm serve {shlex.quote(result.model)} --host 127.0.0.1 {lora}")

@@ -31,7 +31,7 @@ def describe_exam(env: Environment, split: Split, count: int, seed: int) -> Exam
         inner = unwrap(wrapped)
         inner.reset(seed=plan[0].seed, options={"task": plan[0].task})  # `start` may be where it makes its judge.
         judges = sorted({judge.identity for judge in _judges(inner)})
-        tasks = [to_jsonable_python(dict(env.tasks.get(one.task)), fallback=_type_name) for one in plan]
+        tasks = [to_jsonable_python(dict(iter(env.tasks.get(one.task))), fallback=_type_name) for one in plan]
         return Exam(
             env=env.name,
             version=env.version,

@@ -57,7 +57,7 @@ class _Episode(_Shape):
     reward: _Number
     rewards: dict[str, _Number]
     metrics: dict[str, _Number]
-    truncated: Literal["turns", "context", "wrapper"] | None
+    truncated: Literal["turns", "context"] | None
     error: str | None
     records: list[_Record]
     calls: list[_Call]

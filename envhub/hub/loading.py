@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import to_jsonable_python
 
 from envhub.errors import EnvhubError, InputError, describe
 from envhub.hub.catalogue import find
@@ -75,9 +76,23 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
         env = unwrap(sample)
         name = env.spec.id if env.spec else type(env).__name__
         version = load(source)[0].version if isinstance(source, str) else None
-        secret = {key for key, value in env.config if _holds_secret(value)}
-        public = env.config.model_dump(mode="json", exclude=secret)
+        public = _as_json(env.config)
         return Environment(name, version, factory, task_set(env), env.recommended, players(type(env)), public)
+
+
+def _as_json(config: BaseModel) -> dict[str, Any]:
+    """The same in every process, and under the names that the constructor takes."""
+
+    def ordered(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: ordered(item) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            items = list(map(ordered, value))
+            return items if isinstance(value, list | tuple) else sorted(items, key=str)
+        return value
+
+    fields = config.model_dump(by_alias=True, exclude={key for key, value in config if _holds_secret(value)})
+    return dict(to_jsonable_python(ordered(fields), fallback=lambda one: getattr(one, "__name__", type(one).__name__)))
 
 
 def _holds_secret(value: Any) -> bool:

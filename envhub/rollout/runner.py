@@ -5,6 +5,7 @@ up only its own episode, and an environment's SQLite connection stays on the thr
 """
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -17,7 +18,7 @@ import gymnasium
 
 from envhub.errors import ContextOverflow, InfrastructureError, Refused, describe
 from envhub.rollout.policy import Policy, Turn
-from envhub.sdk.env import cut, unwrap
+from envhub.sdk.env import cut, is_running, unwrap
 from envhub.sdk.messages import Observation, as_observation
 from envhub.sdk.recording import Recording
 from envhub.sdk.seeds import derive_seed
@@ -92,16 +93,29 @@ def _take_turn(
     except InfrastructureError as error:
         raise _Failed(describe(error)) from error
     with _environment_fault():
-        after, reward, terminated, truncated, info = env.step(call.reply) if call else cut(env, "context")
-        parts = dict(info.get("rewards", {}))
-        trajectory.earn(float(reward), parts)
-        trajectory.metrics.update(info.get("metrics", {}))
-        trajectory.final = as_observation(after)
-    if call:
-        call.reward, call.rewards = float(reward), parts
-    if truncated and not terminated:
-        trajectory.truncated = info.get("truncated", "wrapper")
+        transition = env.step(call.reply) if call else cut(env, "context")
+        reward, parts = _record(transition, trajectory)
+        if call:
+            call.reward, call.rewards = reward, parts
+        terminated, truncated = transition[2:4]
+        if truncated and not terminated and is_running(env):  # A wrapper's limit: stalling until it must not pay.
+            _record(cut(env, "turns"), trajectory)
     return None if terminated or truncated or not call else trajectory.final
+
+
+def _record(transition: tuple[Any, ...], trajectory: Trajectory) -> tuple[float, dict[str, float]]:
+    after, reward, terminated, truncated, info = transition
+    if not math.isfinite(reward):
+        raise ValueError(f"The reward is {reward}. Rewards must be finite.")
+    parts = dict(info.get("rewards", {}))
+    trajectory.reward += float(reward)
+    for name, value in parts.items():
+        trajectory.rewards[name] = trajectory.rewards.get(name, 0.0) + value
+    trajectory.metrics.update(info.get("metrics", {}))
+    trajectory.final = as_observation(after)
+    if truncated and not terminated:
+        trajectory.truncated = info.get("truncated", "turns")
+    return float(reward), parts
 
 
 @contextmanager

@@ -1,11 +1,10 @@
 """The environment contract."""
 
 import math
-import threading
 import warnings
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, SupportsFloat, TypeAlias
+from typing import Any, ClassVar, Literal, Self, SupportsFloat, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -14,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from envhub.errors import InputError
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.messages import Message, MessageLike, Messages, Observation, as_action, as_messages, as_observation
+from envhub.sdk.once import load_once
 from envhub.sdk.seeds import derive_seed
 from envhub.sdk.spaces import ActionSpace, ObservationSpace
 from envhub.sdk.tasks import ListedTasks, SeededTasks, Task, TaskSet, as_split
@@ -68,9 +68,15 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     observation: Observation
     turns: int = 0
 
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _running = False
     _earned = 0.0
     _cut_reason: str | None = None
+
+    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        env = super().__new__(cls)
+        env._arguments = arguments, settings
+        return env
 
     def __init__(self, **settings: Any) -> None:
         self.config = validate(self.Config, settings, type(self).__name__)
@@ -188,19 +194,18 @@ def cut(env: gymnasium.Env[Any, Any], reason: str) -> tuple[Observation, Support
     return env.step(Message.assistant())
 
 
-_task_sets: dict[type[Env], list[tuple[BaseModel, TaskSet]]] = {}
-_task_lock = threading.RLock()
+def is_running(env: gymnasium.Env[Any, Any]) -> bool:
+    return unwrap(env)._running
 
 
 def task_set(env: Env) -> TaskSet:
-    with _task_lock:
-        loaded = _task_sets.setdefault(type(env), [])
-        for config, tasks in loaded:
-            if config == env.config:
-                return tasks
+    def load() -> TaskSet:
         listed = resolve(env.tasks())
-        loaded.append((env.config, SeededTasks() if listed is None else ListedTasks(listed)))
-        return loaded[-1][1]
+        return SeededTasks() if listed is None else ListedTasks(listed)
+
+    # An author's own constructor may take data that never reaches the Config.
+    arguments = None if type(env).__init__ is Env.__init__ else env._arguments
+    return load_once(type(env), (env.config, arguments), load)
 
 
 def _pick_task(tasks: TaskSet, seed: int, options: dict[str, Any]) -> Task:

@@ -21,7 +21,7 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 class Task(BaseModel):
     """One problem. Any other keyword, such as `answer`, becomes an attribute.
 
-    Without an `id`, it gets one from its contents. Without a `split`, its id decides: 80% train, 10% val, 10% test.
+    Without a `split`, a hash of its `id`, or else of its `prompt`, decides: 80% train, 10% val, 10% test.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow", coerce_numbers_to_str=True)
@@ -36,17 +36,30 @@ class Task(BaseModel):
         if not isinstance(value, Mapping):
             return value
         fields = {key: freeze(item) for key, item in value.items()}
-        if fields.get("id") in (None, ""):
+        # With no id, the prompt decides the split: a corrected answer or a new field must not move a task into train.
+        anchor = fields.get("id") if fields.get("id") not in (None, "") else None
+        if anchor is None:
             contents = {key: item for key, item in fields.items() if key not in ("id", "split")}
-            fields["id"] = f"{derive_seed(json.dumps(contents, sort_keys=True, default=_stable_form)):016x}"
+            fields["id"], anchor = _hashed(contents), _hashed(fields.get("prompt") or contents)
         if fields.get("split") is None:
-            fields["split"] = {0: "test", 1: "val"}.get(derive_seed("split", str(fields["id"])) % 10, "train")
+            fields["split"] = {0: "test", 1: "val"}.get(derive_seed("split", str(anchor)) % 10, "train")
         return fields
 
     if TYPE_CHECKING:
 
         def __init__(self, **fields: Any) -> None: ...
         def __getattr__(self, name: str) -> Any: ...
+
+    else:
+
+        def __getattribute__(self, name: str) -> Any:
+            # A field such as `schema` or `json` wins over pydantic's method of that name.
+            extra = None if name.startswith(("_", "model_")) else object.__getattribute__(self, "__pydantic_extra__")
+            return extra[name] if extra and name in extra else super().__getattribute__(name)
+
+
+def _hashed(value: Any) -> str:
+    return f"{derive_seed(json.dumps(value, sort_keys=True, default=_stable_form)):016x}"
 
 
 def _stable_form(value: Any) -> Any:
@@ -68,6 +81,9 @@ class TaskSet(Protocol):
 
     def get(self, task_id: str) -> Task: ...
 
+    def stamp(self) -> str:
+        """Changes when a task comes, goes or changes its split."""
+
     def at(self, split: Split, index: int, shuffle: int = 0) -> Task:
         """A task of the split's endless stream, which gives every task once before it repeats any."""
 
@@ -77,6 +93,9 @@ class SeededTasks:
 
     def count(self, split: Split) -> None:
         return None
+
+    def stamp(self) -> str:
+        return "seeds"
 
     def get(self, task_id: str) -> Task:
         match = re.fullmatch(r"(train|val|test)-[0-9]{1,40}", task_id)
@@ -101,6 +120,9 @@ class ListedTasks:
 
     def count(self, split: Split) -> int:
         return len(self._splits[split])
+
+    def stamp(self) -> str:
+        return _hashed([[task.id for task in tasks] for tasks in self._splits.values()])
 
     def get(self, task_id: str) -> Task:
         if task_id not in self._by_id:

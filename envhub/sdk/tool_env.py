@@ -10,7 +10,7 @@ from envhub.sdk.awaiting import resolve
 from envhub.sdk.env import Env, Step
 from envhub.sdk.messages import Message, Messages, Observation, ToolCall, as_messages
 from envhub.sdk.tasks import Task
-from envhub.sdk.tools import Tool, ToolResult, failure, marking
+from envhub.sdk.tools import Marking, Tool, ToolResult, failure, marking
 
 MAX_CALLS_PER_MESSAGE = 64
 _SCORER_PARAMETERS = ("task", "answer", "messages", "env")
@@ -33,13 +33,16 @@ class ToolEnv(Env):
     def start(self, task: Task) -> Observation | Messages | Awaitable[Observation | Messages]:
         if task.prompt is None:
             raise InputError(f"Task {task.id!r} has no prompt. {type(self).__name__}.tasks() must give each one.")
+        for name in ("tools", "rewards", "metrics"):
+            if callable(getattr(self, name)):
+                raise InputError(f"{type(self).__name__}.{name} must be a list of functions, even for one.")
         if not self.rewards:
             raise InputError(f"{type(self).__name__} has no rewards. List at least one reward function.")
         for scorer in (*self.rewards, *self.metrics):
             _parameters(scorer)  # A mistake shows now, before any model time is spent.
         self._tools: dict[str, Tool] = {}
-        for function in (*self.tools, *(getattr(self, name) for name in _marked_methods(type(self)))):  # type: ignore[arg-type]
-            tool = Tool(function)
+        methods = (Tool(getattr(self, name), marked) for name, marked in _marked_methods(type(self)).items())  # type: ignore[arg-type]
+        for tool in (*map(Tool, self.tools), *methods):
             if self._tools.setdefault(tool.schema.name, tool) is not tool:
                 raise InputError(f"{type(self).__name__} has two tools named {tool.schema.name!r}.")
         self._counts = {"tool_calls": 0, "tool_errors": 0}
@@ -48,6 +51,8 @@ class ToolEnv(Env):
         return Observation(messages=(*system, *as_messages(task.prompt)), tools=schemas)
 
     def respond(self, message: Message) -> Step | Awaitable[Step]:
+        if not hasattr(self, "_tools"):
+            raise InputError(f"{type(self).__name__}.start must call super().start(task), which sets up the tools.")
         if not message.tool_calls:
             return self._finish(message.text, [])
         results = []
@@ -110,6 +115,7 @@ def _parameters(scorer: Callable[..., Any]) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def _marked_methods(kind: type) -> list[str]:
-    names = (name for base in reversed(kind.__mro__) for name, value in vars(base).items() if marking(value))
-    return list(dict.fromkeys(names))
+def _marked_methods(kind: type) -> dict[str, Marking]:
+    """An override keeps its base's marking."""
+    members = (member for base in reversed(kind.__mro__) for member in vars(base).items())
+    return {name: marked for name, value in members if (marked := marking(value))}

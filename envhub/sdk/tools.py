@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Annotated, Any, TypeVar, get_type_hints, overload
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
@@ -35,12 +36,12 @@ def tool(function: Any = None, /, *, final: bool = False) -> Any:
     """Make a method of a ToolEnv a tool. A `final` tool ends the episode, and what it returns is the answer."""
     if function is None:
         return partial(tool, final=final)
-    function.__envhub_tool__ = Marking(final)
+    getattr(function, "__func__", function).__envhub_tool__ = Marking(final)
     return function
 
 
 def marking(function: Any) -> Marking | None:
-    found = getattr(function, "__envhub_tool__", None)
+    found = getattr(getattr(function, "__func__", function), "__envhub_tool__", None)
     return found if isinstance(found, Marking) else None
 
 
@@ -52,9 +53,9 @@ class ToolResult:
 
 
 class Tool:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], marked: Marking | None = None) -> None:
         self._function = function
-        self.final = (marking(function) or Marking()).final
+        self.final = (marked or marking(function) or Marking()).final
         # Schemas are slow to build and instances must be cheap, so methods are cached by their plain function.
         bound = inspect.ismethod(function)
         self.schema, self._arguments = _describe(getattr(function, "__func__", function), bound)
@@ -74,11 +75,15 @@ class Tool:
         fields = self._arguments.model_fields
         try:
             value = resolve(self._function(**{str(fields[key].alias): item for key, item in parsed}))
+            return ToolResult(value if isinstance(value, str) else _as_json(value), value)
         except InfrastructureError:
             raise
         except Exception as error:
             return failure(describe(error))
-        return ToolResult(value if isinstance(value, str) else to_json(value, fallback=str).decode(), value)
+
+
+def _as_json(value: Any) -> str:
+    return to_json(value, fallback=lambda one: one.tolist() if hasattr(one, "tolist") else str(one)).decode()
 
 
 def failure(reason: str) -> ToolResult:
@@ -109,9 +114,13 @@ def _describe(function: Callable[..., Any], bound: bool) -> tuple[ToolSchema, ty
             ):
                 raise InputError(f"Tool {name}: {parameter.name!r} must be a named parameter with a type annotation.")
             options: dict[str, Any] = {"description": text} if (text := explained.get(parameter.name)) else {}
-            default = ... if parameter.default is parameter.empty else parameter.default
+            hint, default = hints[parameter.name], parameter.default
+            if isinstance(default, FieldInfo):
+                hint = Annotated[hint, default]
+            elif default is not parameter.empty:
+                options["default"] = default
             # Aliases let a parameter be called `schema`, `json` or `_id`, which pydantic keeps for itself.
-            fields[f"field{index}"] = (hints[parameter.name], Field(default, alias=parameter.name, **options))
+            fields[f"field{index}"] = (hint, Field(alias=parameter.name, **options))
         arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
         parameters = arguments.model_json_schema(schema_generator=_WithoutTitles)
     except (PydanticUserError, NameError) as error:

@@ -54,7 +54,7 @@ class Trajectory:
     rewards: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     truncated: str | None = None
-    """Why it was cut short: `turns`, `context` or `wrapper`."""
+    """Why it was cut short: `turns` or `context`."""
     error: str | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
     """The environment's own calls to models, such as a judge's verdicts."""
@@ -63,14 +63,6 @@ class Trajectory:
     def messages(self) -> tuple[Message, ...]:
         """The conversation as it stood at the end."""
         return self.final.messages if self.final else ()
-
-    def earn(self, reward: float, parts: dict[str, float]) -> None:
-        """Add one step's reward to the episode's."""
-        if not math.isfinite(reward):
-            raise ValueError(f"The reward is {reward}. Rewards must be finite.")
-        self.reward += reward
-        for name, value in parts.items():
-            self.rewards[name] = self.rewards.get(name, 0.0) + value
 
 
 def rewards_differ(rewards: Sequence[float]) -> bool:

@@ -121,9 +121,9 @@ def test_overflowing_the_context_gives_the_minimum_through_reward_wrappers():
     assert summarize([played]).truncated == 1
 
 
-def test_a_time_limit_wrapper_truncates():
-    [played] = run_episodes(lambda: TimeLimit(Vowels(), 1), scripted("a"), episodes(1))
-    assert (played.truncated, len(played.calls)) == ("wrapper", 1)
+def test_stalling_until_a_time_limit_wrapper_does_not_pay():
+    [played] = run_episodes(lambda: TimeLimit(Vowels(), 1), scripted("aaaa"), episodes(1))
+    assert (played.truncated, len(played.calls), played.reward) == ("turns", 1, 0)
 
 
 def test_a_sqlite_connection_stays_on_its_thread():

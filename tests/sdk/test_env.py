@@ -1,8 +1,10 @@
 import asyncio
 import math
+import pickle
 import warnings
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformAction, TransformReward
@@ -153,3 +155,34 @@ def test_a_reward_under_the_declared_minimum_warns():
     env.reset()
     with pytest.warns(UserWarning, match="min_reward"):
         env.step("1")
+
+
+def test_instances_made_with_other_data_do_not_share_tasks():
+    class Given(Sums):
+        def __init__(self, prompts):
+            super().__init__()
+            self.prompts = prompts
+
+        def tasks(self):
+            return [{"prompt": str(prompt), "split": "train"} for prompt in self.prompts]
+
+    data = [["easy"], ["hard"], np.array([7, 7]), np.array([8, 8])]
+    assert [Given(one).reset()[0].messages[-1].text for one in data] == ["easy", "hard", "7", "8"]
+
+
+def test_loading_tasks_may_use_another_environment():
+    class Derived(Sums):
+        async def tasks(self):
+            return [{"prompt": Sums().reset(options={"task": "q1"})[0].messages[-1].text, "split": "train"}]
+
+    assert Derived().reset()[0].messages[-1].text == "What is 1 + 3?"
+
+
+def test_a_new_field_or_answer_does_not_move_a_task_to_another_split():
+    assert all(envhub.Task(prompt=f"q{n}").split == envhub.Task(prompt=f"q{n}", answer=n).split for n in range(100))
+
+
+def test_a_tasks_field_may_have_the_name_of_a_pydantic_method():
+    task = envhub.Task(prompt="q", schema="CREATE TABLE t", json={"a": [1]})
+    assert (task.schema, task.json) == ("CREATE TABLE t", {"a": [1]})
+    assert pickle.loads(pickle.dumps(task)) == task

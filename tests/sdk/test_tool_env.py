@@ -1,5 +1,6 @@
 from typing import Annotated, Literal
 
+import numpy as np
 import pydantic
 import pytest
 from hypothesis import given
@@ -132,3 +133,28 @@ def test_a_reward_function_that_asks_for_something_unknown_fails_at_reset():
 
     with pytest.raises(envhub.InputError, match="Did you mean 'answer'"):
         started(Typo)
+
+
+def test_a_field_as_a_default_keeps_its_meaning():
+    def find(words: str = pydantic.Field(description="What."), limit: int = pydantic.Field(3, ge=1)):
+        return np.arange(limit)
+
+    tool = Tool(find)
+    assert tool.schema.parameters["required"] == ["words"]
+    assert tool.schema.parameters["properties"]["words"]["description"] == "What."
+    assert tool.call('{"words": "x"}').text == "[0,1,2]" and tool.call('{"words": "x", "limit": 0}').failed
+
+
+def test_overridden_and_static_methods_stay_tools():
+    class Sale(Shop):
+        def pay(self, total: int) -> dict:
+            return {"total": total / 2}
+
+        @staticmethod
+        @envhub.tool
+        def hours() -> str:
+            return "9 to 5"
+
+    env = started(Sale)
+    assert env.step(calling("hours", {}))[0].messages[-1].text == "9 to 5"
+    assert env.step(calling("pay", {"total": 3}))[1:3] == (1.5, True)

@@ -147,3 +147,20 @@ def test_the_gap_counts_only_tokens_of_the_current_version():
     calls = [Tokens((1, 2), (3,), (exact - 0.25,), 4), Tokens((1, 2), (3,), (exact - 2,), 3)]
     learner = Learner(network("llama", True), Objective(LOSSES["dapo"], 0.2, 0.2), 100)
     assert learner.compare(calls, version=4)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+
+
+def test_a_sliding_window_that_the_architecture_ignores_is_ignored():
+    tree, flat = (tiny.network("llama", takes, sliding_window=16).logprobs(range(50)) for takes in (True, False))
+    assert tree == pytest.approx(flat, abs=1e-4)
+
+
+def test_longrope_is_held_to_the_length_where_batches_do_not_change_it():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 32.0}
+    assert tiny.network(rope_parameters=rope | {"original_max_position_embeddings": 64}).max_context == 64
+
+
+def test_the_clip_fraction_counts_tokens_that_give_no_gradient():
+    exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3, 4, 5, 6)).tolist()
+    call = Tokens((1, 2), (3, 4, 5, 6), (exact[0] - 1, *exact[1:]), 0)
+    learner = Learner(network("llama", True), Objective(LOSSES["grpo"], 0.2, 0.2), 100)
+    assert learner.backward([Example([call], 1.0)], 0)["clip_fraction"] == 0.25

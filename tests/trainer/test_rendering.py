@@ -138,8 +138,9 @@ def test_a_reply_cut_at_the_limit_is_closed_by_the_template_and_not_by_the_recor
     assert continues(first, second) and second.tokens.prompt == deployed(tokenizer, second.observation)
 
 
-def test_a_reply_cut_while_thinking_has_no_answer():
-    played, _ = episode("qwen3", ["<think>\n5 or maybe 6"], max_tokens=3)
+@pytest.mark.parametrize(("family", "opening", "limit"), [("qwen3", "<think>\n", 3), ("qwen3_5_think", "", 1)])
+def test_a_reply_cut_while_thinking_has_no_answer(family, opening, limit):
+    played, _ = episode(family, [f"{opening}5 or maybe 6"], max_tokens=limit)
     assert (played.calls[0].reply.text, played.calls[0].reply.reasoning, played.reward) == ("", "5", 0)
 
 
@@ -170,6 +171,8 @@ def test_a_context_that_outgrows_the_model_truncates_the_episode():
         ("smollm2", "<tool_call>add(2, 3)</tool_call><|im_end|>", "could not be read"),
         ("llama3_1", '<|python_tag|>{"name": "add", "parameters": {"a": }}<|eot_id|>', "Invalid JSON"),
         ("llama3_1", '{"name": "mul", "parameters": {}}<|eot_id|>', "no tool 'mul'"),
+        ("qwen3_5_think", f"{THOUGHT}<tool_call>\nadd(2)\n</tool_call><|im_end|>", "could not be read"),
+        ("qwen3_5_think", f"{THOUGHT}{XML[:-40]}<|im_end|>", "could not be read"),
         ("gemma4", "<|tool_call>call:add{a:2,,<tool_call|><|tool_response>", "could not be read"),
     ],
 )
@@ -240,3 +243,25 @@ def test_what_the_trainer_cannot_honour_is_refused_by_name(wish):
 
     with pytest.raises(envhub.InputError, match=next(iter(wish))):
         episode("qwen2_5", [], Demanding)
+
+
+def test_an_empty_reply_does_not_break_a_template_that_refuses_one():
+    played, _ = episode("mistral_v2", ["</s>", "hi</s>"], Vowels)
+    assert (len(played.calls), played.error) == (2, None)
+
+
+def test_a_conversation_that_the_template_refuses_fails_its_episode_alone():
+    class Silent(Vowels):
+        def respond(self, message):
+            return envhub.Step()
+
+    assert "must alternate" in episode("gemma3", ["hi<end_of_turn>"] * 3, Silent)[0].error
+
+
+def test_a_template_that_drops_plain_text_is_refused_and_an_unused_option_is_named(caplog):
+    tokenizer = tiny.tokenizer("qwen3")
+    Renderer(tokenizer, {"enable_thinkng": False})
+    assert "Did you mean 'enable_thinking'" in caplog.text
+    tokenizer.chat_template = (tiny.TEMPLATES / "smolvlm.jinja").read_text()
+    with pytest.raises(envhub.InputError, match="plain text"):
+        Renderer(tokenizer)

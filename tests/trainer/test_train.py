@@ -1,4 +1,5 @@
 import json
+from collections.abc import Callable
 
 import peft
 import pydantic
@@ -255,3 +256,38 @@ def test_a_prompt_that_never_fits_is_an_error_and_not_a_score(quick):
 )
 def test_the_default_model_fits_the_gpu(gibibytes, model):
     assert pick_model(gibibytes << 30, "bfloat16").endswith(f"/{model}")
+
+
+def test_resuming_replays_the_settings_that_were_given_and_refuses_changed_tasks(quick):
+    class Tuned(Sums):
+        class Config(envhub.Config):
+            top: int = pydantic.Field(1, alias="max")
+            words: frozenset[str] = frozenset("abcdef")
+            clean: Callable[[str], str] = str.strip
+
+    def factory(**settings):
+        return Tuned(**settings)
+
+    quick(factory, env={"max": 5}, steps=0, run="tuned")
+    assert quick(factory, resume=True, steps=0).run == "tuned"
+    Tuned = type("Tuned", (Tuned,), {"tasks": lambda self: Sums.tasks(self)[1:]})
+    with pytest.raises(envhub.InputError, match="tasks have changed"):
+        quick(factory, resume=True)
+
+
+def test_metrics_reach_tensorboard_and_wandb(quick, monkeypatch, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    result = quick(track=["tensorboard", "wandb"])
+    rewards = [metrics["reward"] for metrics in recorded(result.run)[0].values()]
+    events = EventAccumulator(str(result.adapter.parent / "tensorboard")).Reload()
+    assert [(one.step, one.value) for one in events.Scalars("train/reward")] == [
+        (step, pytest.approx(reward)) for step, reward in enumerate(rewards, 1)
+    ]
+    assert [one.step for one in events.Scalars("val/metrics/turns")] == [0, 2]
+    [log] = result.adapter.parent.glob("wandb/offline-run-*/*.wandb")
+    assert all(text.encode() in log.read_bytes() for text in ("train/reward", json.dumps(rewards[1])))

@@ -63,6 +63,8 @@ class Learner:
                 loss.backward()
                 logprobs, entropy = logprobs.detach(), entropy.detach()
         statistics = {"loss": loss.item(), "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+        (pull,) = torch.autograd.grad(goal.loss.terms(record(logprobs.requires_grad_())).sum(), logprobs)
+        statistics["clip_fraction"] = ((pull == 0) & (advantages != 0)).float().mean().item()
         if base is not None:
             statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
         return statistics | _gaps(batch, logprobs, version)

@@ -4,6 +4,7 @@ Queries go in blocks, and each block sees only the keys that are ancestors of it
 tree, and unrelated branches cost each other little.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -121,7 +122,7 @@ def _tree_attention(
     if envhub_layout.cache is not None:
         key = envhub_layout.cache.write(("key", id(module)), envhub_layout.start, key)
         value = envhub_layout.cache.write(("value", id(module)), envhub_layout.start, value)
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    window = _window(module, options)
     outputs = []
     for block in envhub_layout.blocks:
         keys, values = (_select(tensor, block.keys) for tensor in (key, value))
@@ -145,7 +146,12 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: floa
     return (torch.tanh(scores / cap) * cap + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
 
 
-def _configured_window(module: Any) -> int | None:
+def _window(module: Any, options: dict[str, Any]) -> int | None:
+    # A converted checkpoint may carry a sliding_window that its architecture never builds a mask for.
+    if not hasattr(sys.modules[type(module).__module__], "create_sliding_window_causal_mask"):
+        return None
+    if "sliding_window" in options:
+        return options["sliding_window"]  # type: ignore[no-any-return]
     kinds = getattr(module.config, "layer_types", None)
     slides = not kinds or kinds[module.layer_idx] == "sliding_attention"
     return getattr(module.config, "sliding_window", None) if slides else None

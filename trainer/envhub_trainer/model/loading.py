@@ -33,7 +33,13 @@ def with_lora(model: Any, rank: int, alpha: float, seed: int, tree: bool = True)
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Network(get_peft_model(model, config), tree)
+        try:
+            return Network(get_peft_model(model, config), tree)
+        except (ValueError, AttributeError) as error:
+            kind = type(model).__name__
+            raise InputError(
+                f"PEFT cannot put a LoRA on every linear layer of {kind}. Choose another model."
+            ) from error
 
 
 def with_adapter(model: Any, folder: Path | None) -> Network:

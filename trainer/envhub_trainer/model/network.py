@@ -28,6 +28,7 @@ class Network:
         self.config = self.base.config.get_text_config()
         self.device: torch.device = self.base.device
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
+        self.max_context = _usable_context(self.config)
         self.lock = threading.RLock()
         self.takes_trees = tree and self._switch_to_trees()
         if tree and not self.takes_trees:
@@ -35,10 +36,6 @@ class Network:
                 "%s cannot take a tree attention mask, so batches run as flat rows: the same result, more slowly.",
                 type(self.base).__name__,
             )
-
-    @property
-    def max_context(self) -> int:
-        return int(getattr(self.config, "max_position_embeddings", None) or 1 << 20)
 
     def parameters(self) -> dict[str, Tensor]:
         """The LoRA's."""
@@ -111,6 +108,16 @@ class Network:
             log.debug("The tree probe failed", exc_info=True)
         self.base.set_attn_implementation(original)
         return False
+
+
+def _usable_context(config: Any) -> int:
+    longest = int(getattr(config, "max_position_embeddings", None) or 1 << 20)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return longest
+    original = int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    log.warning("This model's context is held to %d tokens: past that, its output depends on the batch.", original)
+    return min(longest, original)
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

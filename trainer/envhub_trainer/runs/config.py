@@ -1,11 +1,13 @@
 """A run's settings, and how their sources combine."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from envhub.errors import InputError, did_you_mean
+from envhub.hub.loading import Environment
 from envhub.validation import plain_url
 
 LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
@@ -87,6 +89,19 @@ FIXED = (
     *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
 )
 """What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
+
+
+def model_name(name: str) -> str:
+    """A folder becomes absolute: the adapter records its base, and must load from any working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def stored_form(config: TrainConfig, env: Environment, model: str) -> dict[str, Any]:
+    """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
+    resolved = {"model": model_name(model), "env": env.settings}
+    pins = {"env_keys_given": sorted(config.env), "task_stamp": env.tasks.stamp()}
+    return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

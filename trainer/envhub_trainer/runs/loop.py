@@ -44,6 +44,7 @@ class Training:
     position: Position
     _history: list[dict[str, Any]] = field(default_factory=list)
     _told_of_errors: bool = False
+    _told_of_stall: bool = False
 
     def run(self, model: str) -> TrainResult:
         config = self.config
@@ -133,9 +134,9 @@ class Training:
     def _report(self, step: int, metrics: dict[str, Any]) -> None:
         self.progress.end_step(step, self.config.steps, metrics)
         self.trackers.log(step, "train", metrics)
-        known = diagnose(self._history)
         self._history.append(metrics)
-        if not known and (stall := diagnose(self._history)):
+        if not self._told_of_stall and (stall := diagnose(self._history)):
+            self._told_of_stall = True
             log.warning("%s", stall)
 
     def _result(self, model: str) -> TrainResult:
@@ -149,6 +150,7 @@ class Training:
             model=model,
             steps=step,
             adapter=self.checkpoints.export(step),
+            lora_rank=self.config.lora_rank,
             split=self.config.split,
             before=held_out[0],
             after=held_out[step],

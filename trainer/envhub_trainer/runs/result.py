@@ -14,6 +14,7 @@ class TrainResult:
     steps: int
     adapter: Path
     """A standard PEFT folder."""
+    lora_rank: int
     split: str
     before: Summary
     after: Summary

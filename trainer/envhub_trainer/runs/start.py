@@ -14,7 +14,7 @@ from envhub.hub.loading import Environment, EnvSource, environment
 from envhub.store.database import Store
 from envhub.store.runs import Run, RunLog, claim_run, find_run, list_runs, run_folder
 from envhub.validation import validate
-from envhub_trainer.runs.config import FIXED, TrainConfig, layered, normalized
+from envhub_trainer.runs.config import FIXED, TrainConfig, layered, normalized, stored_form
 from envhub_trainer.runs.extras import require_training
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.result import TrainResult
@@ -95,16 +95,16 @@ def _resumed(earlier: Run, env: EnvSource, given: dict[str, Any]) -> tuple[Envir
     """The stored settings under the given ones. Where it samples is chosen anew each time."""
     if isinstance(env, str) and env != earlier.env:
         raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {env}.")
-    stored = {key: value for key, value in earlier.config.items() if key not in ("backend", "vllm_url")}
+    then = earlier.config | {"environment": [earlier.env, earlier.env_version]}
+    stored = {key: then[key] for key in TrainConfig.model_fields.keys() & then.keys() - {"backend", "vllm_url"}}
     if stored["loss"].startswith("custom:") and "loss" not in given:
         raise InputError(f"The run {earlier.name!r} has a loss of its own. Resume it from Python, and pass `loss`.")
-    if not isinstance(env, str | type):
-        stored["env"] = {}  # A factory fixes its own settings, and need not take them as keywords.
+    stored["env"] = {key: value for key, value in then["env"].items() if key in then["env_keys_given"]}
     config = validate(TrainConfig, layered(stored, given), "Training settings")
     played = environment(env, config.env)
-    now = config.model_dump(mode="json") | {"env": played.settings, "environment": [played.name, played.version]}
-    now["model"] = str(Path(now["model"]).resolve()) if Path(now["model"]).is_dir() else now["model"]
-    then = earlier.config | {"environment": [earlier.env, earlier.env_version]}
+    now = stored_form(config, played, config.model or "") | {"environment": [played.name, played.version]}
+    if now["task_stamp"] != then["task_stamp"] and now["env"] == then["env"]:
+        raise InputError(f"The environment's tasks have changed since the run {earlier.name!r} began. Start a new run.")
     for key in ("environment", *FIXED):
         if now[key] != then[key]:
             raise InputError(

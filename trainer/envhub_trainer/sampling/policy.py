@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from envhub.errors import ContextOverflow, InputError
+from envhub.errors import ContextOverflow, InfrastructureError, InputError
 from envhub.rollout.policy import Turn
 from envhub.sdk.trajectory import Call, Usage
 from envhub_trainer.sampling.sampler import Request, Sampler
@@ -23,7 +23,12 @@ class ModelPolicy:
             raise InputError("The trainer cannot force a tool call. Set the observation's tool_choice to auto or none.")
         if seen.response_format not in (None, {"type": "text"}):
             raise InputError("The trainer cannot enforce a response_format. Ask for it in the prompt, and reward it.")
-        prompt = self.renderer.prompt(seen, turn.earlier)
+        try:
+            prompt = self.renderer.prompt(seen, turn.earlier)
+        except InputError as error:
+            if not turn.earlier:
+                raise
+            raise InfrastructureError(str(error)) from error  # One odd conversation must not end the run.
         context = min(self.max_context or self.sampler.max_context, self.sampler.max_context)
         if len(prompt.ids) >= context:
             raise ContextOverflow(f"The prompt has {len(prompt.ids)} tokens, and the context holds {context}.")

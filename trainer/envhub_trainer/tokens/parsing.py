@@ -50,8 +50,8 @@ def parse_bare(text: str, prompt: str, tools: Sequence[ToolSchema]) -> Message:
     return Message.assistant(rest, reasoning=reasoning)
 
 
-def library_parser(tokenizer: Any, closer: str) -> Parser | None:
-    """The parser that the tokenizer or TRL declares for this template, such as Gemma 4's."""
+def library_parser(tokenizer: Any, marks: Sequence[str]) -> Parser | None:
+    """The parser that the tokenizer or TRL declares for this template. `marks` are the control tokens of a call."""
     from transformers.utils.chat_parsing import parse_response
 
     if getattr(tokenizer, "response_template", None) is None:
@@ -66,11 +66,16 @@ def library_parser(tokenizer: Any, closer: str) -> Parser | None:
     def parse(text: str, prompt: str, tools: Sequence[ToolSchema]) -> Message:
         try:
             schemas = [tool.to_openai() for tool in tools]
-            parsed = parse_response(text + closer, grammar, prefix=prompt, tools=schemas)
+            parsed = parse_response(text, grammar, prefix=prompt, tools=schemas)
             parsed.setdefault("reasoning", parsed.get("thinking"))
             message = Message.model_validate({**parsed, "role": "assistant"})
         except (ValueError, TypeError, KeyError, RecursionError):
             return Message.assistant("", [ToolCall("", text)]) if tools else Message.assistant(text)
+        spoken = text.replace(message.reasoning or "", "", 1)
+        # The library reads a malformed call as text, and one that was cut off as if it were whole.
+        opened, closed = (spoken.count(marks[0]), spoken.count(marks[-1])) if marks else (0, 0)
+        if tools and (closed < opened or (opened and not message.tool_calls)):
+            return Message.assistant("", [ToolCall("", spoken)], message.reasoning)
         return Message.assistant(text) if message.tool_calls and not tools else message
 
     return parse

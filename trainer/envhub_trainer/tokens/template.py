@@ -1,13 +1,15 @@
 """A model's chat template, and what it can do. That is found by trying it, never from the model's name."""
 
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 from pydantic_core import from_json
 
-from envhub.errors import InputError
+from envhub.errors import InputError, did_you_mean
 from envhub.sdk.messages import Message, ToolCall, ToolSchema
 from envhub.sdk.trajectory import shared_length
 from envhub_trainer.tokens.codec import Codec
@@ -20,6 +22,8 @@ To call one, reply:
 {{"name": "NAME", "arguments": {{...}}}}
 </tool_call>"""
 _RESERVED_OPTIONS = {"messages", "conversation", "tools", "tokenize", "add_generation_prompt", "chat_template"}
+
+log = logging.getLogger(__name__)
 
 _USER = Message.user("Probe question")
 _TOOL = ToolSchema(
@@ -37,9 +41,18 @@ class Template:
             raise InputError(f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model.")
         if reserved := _RESERVED_OPTIONS & options.keys():
             raise InputError(f"{min(reserved)!r} is not a template option: envhub sets it.")
+        words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        for unused in options.keys() - words:
+            log.warning("The chat template does not use %r.%s", unused, did_you_mean(unused, words))
         self._tokenizer, self._options = tokenizer, dict(options)
+        self._empty_reply = ""
         self.codec = Codec(tokenizer, str(tokenizer.chat_template))
         self.native_tools = self._has_system = self._allows_repeats = True
+        if _USER.text not in self.render([_USER], ()):
+            raise InputError(f"The chat template of {tokenizer.name_or_path} does not take plain text messages.")
+        # Some templates refuse an empty turn, and any model may sample one.
+        accepted = (text for text in ("", " ") if self._shows([_USER, Message.assistant(text), _USER], (), _USER.text))
+        self._empty_reply = next(accepted, ".")
         self._has_system = self._shows([Message.system("Probe system"), _USER], (), "Probe system")
         self._allows_repeats = self._shows([_USER, Message.user("Probe again")], (), "Probe again")
         after_reply = self.render([_USER, Message.assistant("Probe reply")], (), reply=False).rpartition("Probe reply")
@@ -51,6 +64,11 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], reply: bool = True) -> str:
         """The text for a model that is about to `reply`, with the messages' own control strings masked."""
+        if self._empty_reply:
+            filler = Message.assistant(self._empty_reply)
+            messages = [
+                filler if m.role == "assistant" and not (m.text.strip() or m.tool_calls) else m for m in messages
+            ]
         if not self.native_tools:
             messages, tools = _tools_as_text(messages, tools), ()
         if not self._has_system:
@@ -86,16 +104,18 @@ class Template:
         if not ending:
             return None
         shared = shared_length(prompt, whole)
-        prompt, written = whole[:shared], whole[shared : ending[0].start()]
+        ends_turn = not ending[0][0].startswith("</")  # GLM's text ends with the call's own closing tag.
+        prompt, written = whole[:shared], whole[shared : ending[0].start() if ends_turn else None]
+        marks = [mark for mark in self.codec.control_pattern.findall(written) if "call" in mark.lower()]
 
         def reads_back(parser: Parser | None) -> bool:
             calls = parser(written, prompt, [_TOOL]).tool_calls if parser else ()
             return [(call.name, _arguments(call)) for call in calls] == [(_TOOL.name, {"word": "here"})]
 
         parser: Parser | None = next(filter(reads_back, (parse_tagged, parse_bare)), None)
-        if parser is None and not reads_back(parser := library_parser(self._tokenizer, "".join(self.closers))):
+        if parser is None and not reads_back(parser := library_parser(self._tokenizer, marks)):
             return None
-        self.closers.append(ending[0][0])
+        self.closers += [ending[0][0]] if ends_turn else []
         return parser
 
 
