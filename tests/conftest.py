@@ -33,3 +33,9 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """Retries come at once, unless a server asks for a wait."""
+    monkeypatch.setattr("envhub.sdk.endpoint._FIRST_WAIT", 1e-4)

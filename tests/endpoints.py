@@ -48,3 +48,20 @@ def refusing():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+def completion(content, usage=(100, 10), **fields):
+    """An OpenAI chat completion."""
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": content, **fields}}
+    counts = {"usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1]}} if usage else {}
+    return 200, {"choices": [choice], **counts}
+
+
+def refusal(status, message, **fields):
+    return status, {"error": {"message": message, **fields}}
+
+
+def tic_tac_toe_player(path, body, headers):
+    """Legal moves that depend on the request's seed alone."""
+    free = body["messages"][-1]["content"].rpartition(":")[2].split(",")
+    return completion(free[body.get("seed", 0) % len(free)].strip())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _Z = 1.959964
-_T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+_T_BY_FREEDOM = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from contextlib import closing
 
@@ -65,3 +66,23 @@ def test_a_wrong_adapter_stops_the_run(vllm_url, tmp_path, fault, cause):
         train(Vowels, vllm_url=proxy, steps=3, run="tampered", **SMALL)
     with Store() as store:
         assert list(RunLog(store, "tampered").steps()) == [1, 2]
+
+
+def test_evaluation_on_the_server_equals_that_of_the_local_model(vllm_url, cli):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    models = ("-m", f"{model}@{vllm_url}/v1", "-m", model)
+    code, out, _ = cli("eval", "tic-tac-toe", *models, "-n", 8, "--max-tokens", 6, "--json")
+    served, local = json.loads(out)["results"]
+    assert code == 0 and served["errors"] == 0 and served["player"]["kind"] == "endpoint"
+    assert all(served[key] == local[key] for key in ("reward", "metrics", "turns", "input_tokens", "output_tokens"))
+    assert cli("verify", served["id"])[0] == 0
+
+
+def test_the_servers_context_limit_truncates_an_evaluated_episode(vllm_url):
+    class Long(Vowels):
+        def respond(self, message):
+            return envhub.Step("word " * 3000)
+
+    model = f"HuggingFaceTB/SmolLM2-135M-Instruct@{vllm_url}/v1"
+    [result] = envhub.evaluate(Long, model, n=1, max_tokens=2, progress=False).results
+    assert (result.scores.truncated, result.scores.errors) == (1, 0)

@@ -1,0 +1,109 @@
+import threading
+import time
+from contextlib import closing, contextmanager
+from email.utils import formatdate
+
+import pytest
+
+from endpoints import completion, refusal, refusing, serve
+from envhub.errors import ContextOverflow, InfrastructureError, Refused
+from envhub.sdk.endpoint import Endpoint
+from envhub.sdk.trajectory import Usage
+
+REQUEST = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 5, "temperature": 0, "seed": 1}
+
+
+@contextmanager
+def answering(*answers, **options):
+    """An endpoint whose server gives these answers in turn, with the bodies it got and the waits between them."""
+    bodies, waits = [], []
+
+    def answer(path, body, headers):
+        bodies.append(body)
+        reply = answers[min(len(bodies), len(answers)) - 1]
+        return reply() if callable(reply) else reply
+
+    with serve(answer) as url, closing(Endpoint("model", url, "TEST_KEY", **options)) as endpoint:
+        endpoint._closed.wait = waits.append
+        yield endpoint, bodies, waits
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        refusal(429, "slow down"),
+        refusal(500, "oops"),
+        (502, "<html>Bad gateway"),
+        None,
+        (200, {"choices": []}),
+        (200, {"choices": None, "error": {"message": "upstream"}}),
+        (200, {"choices": [{"message": None}]}),
+        (200, {"choices": [{"message": {"content": "half"}, "finish_reason": "error"}]}),
+        (200, "not json"),
+    ],
+)
+def test_a_passing_fault_is_retried_with_growing_waits(fault):
+    with answering(fault, fault, fault, completion("fine")) as (endpoint, _, waits):
+        assert endpoint.chat(REQUEST).message.text == "fine"
+    assert len(waits) == 3 and waits == sorted(waits)
+
+
+def test_a_time_out_is_retried():
+    never = threading.Event()
+    with answering(lambda: never.wait(30) and None, completion("fine"), timeout=1) as (endpoint, bodies, _):
+        assert endpoint.chat(REQUEST).message.text == "fine" and len(bodies) > 1
+        never.set()
+
+
+@pytest.mark.parametrize("header", [lambda: "40", lambda: formatdate(time.time() + 40, usegmt=True)])
+def test_retry_after_is_honoured(header):
+    with answering((429, "later", {"Retry-After": header()}), completion("fine")) as (endpoint, _, waits):
+        endpoint.chat(REQUEST)
+    assert 30 < waits[0] <= 40
+
+
+@pytest.mark.parametrize(("fault", "tries"), [(refusal(503, "down"), 3), ((429, "down", {"Retry-After": "86400"}), 1)])
+def test_retries_run_out(fault, tries):
+    with answering(fault, retries=2) as (endpoint, bodies, _), pytest.raises(InfrastructureError, match="down"):
+        endpoint.chat(REQUEST)
+    assert len(bodies) == tries
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause"),
+    [
+        (refusal(401, "Incorrect key k3y"), Refused, "the key in TEST_KEY was refused"),
+        (refusal(404, "No model, for k3y"), Refused, "Check the model's name"),
+        (refusal(429, "Top up", code="insufficient_quota"), Refused, "Top up"),
+        (refusal(400, "This model's maximum context length is 8 tokens, with max_tokens"), ContextOverflow, "8 tokens"),
+        (refusal(400, "Flagged"), InfrastructureError, "Flagged"),
+    ],
+)
+def test_what_no_retry_can_mend_is_not_retried(fault, kind, cause, monkeypatch):
+    monkeypatch.setenv("TEST_KEY", "k3y")
+    with answering(fault) as (endpoint, bodies, _), pytest.raises(kind, match=cause) as caught:
+        endpoint.chat(REQUEST)
+    assert (len(bodies), caught.type) == (1, kind) and "k3y" not in str(caught.value)
+
+
+def test_a_wrong_address_stops_early(no_waiting):
+    with refusing() as url, pytest.raises(Refused, match="Cannot reach"):
+        Endpoint("model", url, "TEST_KEY").chat(REQUEST)
+
+
+def test_parameters_that_a_reasoning_model_refuses_are_renamed_or_dropped_once():
+    tokens = refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.", param="max_tokens")
+    heat = refusal(400, "'temperature' does not support 0 with this model.", code="unsupported_value")
+    with answering(tokens, heat, completion("fine"), retries=0) as (endpoint, bodies, _):
+        endpoint.chat(REQUEST)
+        endpoint.chat(REQUEST)
+    expected = {"model": "model", "messages": REQUEST["messages"], "max_completion_tokens": 5, "seed": 1}
+    assert bodies[2:] == [expected, expected]
+
+
+def test_null_content_and_missing_usage_are_no_fault():
+    details = {"prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 4}}
+    answers = completion(None, usage=None), (200, completion("x")[1] | {"usage": details})
+    with answering(*answers) as (endpoint, *_):
+        first, second = endpoint.chat(REQUEST), endpoint.chat(REQUEST)
+    assert (first.message.text, first.usage, second.usage) == ("", None, Usage(9, 2, 4))
