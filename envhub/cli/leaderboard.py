@@ -27,7 +27,7 @@ def leaderboard(
     from envhub.hub.catalogue import find
     from envhub.store.database import Store
 
-    wanted = "json" if as_json else form or (output and output.suffix.removeprefix("."))
+    wanted = "json" if as_json else form or (output.suffix.removeprefix(".") if output else None)
     if wanted is not None and wanted.lower() not in _FORMATS:
         raise InputError(f"Cannot write the format {wanted!r}. Give --format markdown, csv or json.")
     with Store() as store:

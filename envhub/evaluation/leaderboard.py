@@ -31,9 +31,9 @@ def compare(first: Result, second: Result) -> Comparison | None:
     if first.exam != second.exam or not (first.scores.complete and second.scores.complete):
         return None
     gap = paired_difference(first.task_rewards, second.task_rewards, first.exam.bounds)
-    return gap and Comparison(
-        first.exam.env, first.model, second.model, gap.mean, gap.ci95, gap.tasks, not gap.excludes_zero
-    )
+    if gap is None:
+        return None
+    return Comparison(first.exam.env, first.model, second.model, gap.mean, gap.ci95, gap.tasks, not gap.excludes_zero)
 
 
 @dataclass(frozen=True)
@@ -160,5 +160,5 @@ def overview(all_boards: Sequence[Board]) -> Overview:
             base = next(alike, None)
             cells = models.setdefault(row.label, [None] * len(all_boards))
             if cells[column] is None or cells[column].row.result.imported:  # type: ignore[union-attr]
-                cells[column] = Cell(row, base and compare(row.result, base))
+                cells[column] = Cell(row, compare(row.result, base) if base else None)
     return Overview(list(all_boards), models)

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -71,8 +71,8 @@ def delete_run(store: Store, name: str) -> None:
 
 
 def _as_run(row: dict[str, Any]) -> Run:
-    died = row["status"] == "running" and not is_claimed(row["name"])
-    return Run(**row | {"config": json.loads(row["config"]), "status": "died" if died else row["status"]})
+    run = Run(**row | {"config": json.loads(row["config"])})
+    return replace(run, status="died") if run.status == "running" and not is_claimed(run.name) else run
 
 
 class RunLog:

@@ -95,7 +95,7 @@ def _resumed(earlier: Run, env: EnvSource, given: dict[str, Any]) -> tuple[Envir
     """The stored settings under the given ones. Where it samples is chosen anew each time."""
     if isinstance(env, str) and env != earlier.env:
         raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {env}.")
-    then = earlier.config | {"environment": [earlier.env, earlier.env_version]}
+    then: dict[str, Any] = earlier.config | {"environment": [earlier.env, earlier.env_version]}
     stored = {key: then[key] for key in TrainConfig.model_fields.keys() & then.keys() - {"backend", "vllm_url"}}
     if stored["loss"].startswith("custom:") and "loss" not in given:
         raise InputError(f"The run {earlier.name!r} has a loss of its own. Resume it from Python, and pass `loss`.")

@@ -1,0 +1,38 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from envhub.evaluation.settings import EvalSettings
+from envhub_trainer import TrainConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("environments/*/README.md")]
+EXAMPLES = [
+    pytest.param(code, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] if "envhub_trainer" in code else [])
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1)
+]
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs(code, tmp_path):
+    (tmp_path / "example.py").write_text(code)
+    assert "envhub" in runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize(("page", "settings"), [("training", TrainConfig), ("evaluation", EvalSettings)])
+def test_every_setting_is_documented(page, settings):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in settings.model_fields if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
