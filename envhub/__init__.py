@@ -8,7 +8,10 @@ from envhub.version import __version__
 
 if TYPE_CHECKING:
     from envhub.evaluation.evaluate import evaluate
+    from envhub.evaluation.playing import play
+    from envhub.home import data_folder
     from envhub.hub.loading import make
+    from envhub.rows import read_rows
     from envhub.sdk.env import Config, Env, Step
     from envhub.sdk.judge import Judge
     from envhub.sdk.messages import Message, Observation, ToolCall, ToolSchema
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from envhub.sdk.tool_env import ToolEnv
     from envhub.sdk.tools import tool
     from envhub.sdk.trajectory import Trajectory
+    from envhub.terminal import printable
 
 __all__ = [
     "Config",
@@ -33,15 +37,22 @@ __all__ = [
     "ToolSchema",
     "Trajectory",
     "__version__",
+    "data_folder",
     "evaluate",
     "make",
+    "play",
+    "printable",
+    "read_rows",
     "tool",
 ]
 
 # Loaded on first use, so that `envhub --help` does not pay for gymnasium and numpy.
 _HOMES = {
     "evaluation.evaluate": ["evaluate"],
+    "evaluation.playing": ["play"],
+    "home": ["data_folder"],
     "hub.loading": ["make"],
+    "rows": ["read_rows"],
     "sdk.judge": ["Judge"],
     "sdk.env": ["Config", "Env", "Step"],
     "sdk.messages": ["Message", "Observation", "ToolCall", "ToolSchema"],
@@ -49,6 +60,7 @@ _HOMES = {
     "sdk.tool_env": ["ToolEnv"],
     "sdk.tools": ["tool"],
     "sdk.trajectory": ["Trajectory"],
+    "terminal": ["printable"],
 }
 
 if not TYPE_CHECKING:

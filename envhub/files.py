@@ -13,8 +13,11 @@ from envhub.errors import InputError
 MAX_TOML_BYTES = 1 << 20
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+def read_text(path: Path, max_bytes: int, legacy: bool = False) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending.
+
+    `legacy` also takes Windows-1252, in which spreadsheets save CSV.
+    """
     try:
         with path.open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -27,8 +30,11 @@ def read_text(path: Path, max_bytes: int) -> str:
     try:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+        # With sound UTF-8 beside the bad byte, the file is damaged, and another charset would garble it.
+        if not legacy or utf16 or not data.decode(errors="ignore").isascii():
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
+        text = data.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

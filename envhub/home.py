@@ -1,6 +1,7 @@
 """Where envhub keeps its state."""
 
 import os
+import re
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -12,6 +13,13 @@ def home() -> Path:
     """`ENVHUB_HOME`, or the platform's data folder. It may not exist yet."""
     chosen = os.environ.get("ENVHUB_HOME")
     return Path(chosen).expanduser().absolute() if chosen else user_data_path("envhub", appauthor=False)
+
+
+def data_folder(name: str) -> Path:
+    """A folder under `ENVHUB_HOME` for an environment's own files, such as an index. It is created if need be."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name):
+        raise InputError(f"{name!r} cannot name a data folder. Use the environment's name.")
+    return home_folder("data", name)
 
 
 def home_folder(*parts: str) -> Path:

@@ -1,6 +1,7 @@
-"""Keeping other people's text from acting on a terminal."""
+"""Text for a terminal, which other people's words must not act on."""
 
 import re
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -8,3 +9,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Spell out escape sequences and other control characters, apart from newlines and tabs."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def labelled(name: str, labels: Sequence[str]) -> str:
+    """An environment's name as it stands beside a score."""
+    return f"{name} [{', '.join(labels)}]" if labels else name

@@ -89,7 +89,7 @@ def _print_results(results: list["Result"]) -> None:
     from envhub.evaluation.tables import dollars, duration, interval, number, tokens
 
     exam, repeated = results[0].exam, results[0].rollouts > 1
-    say(f"\n{exam.env}: {exam.tasks} {exam.split} tasks x {results[0].rollouts}, fingerprint {exam.fingerprint}\n")
+    say(f"\n{exam.name}: {exam.tasks} {exam.split} tasks x {results[0].rollouts}, fingerprint {exam.fingerprint}\n")
     metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
     rows = [
         [one.model, number(one.reward), interval(one.ci95), *(number(one.metrics.get(name)) for name in metrics)]

@@ -33,7 +33,7 @@ def list_all(as_json: AsJson = False) -> None:
     if as_json:
         print_json({"results": [one.to_json() for one in found]})
     elif found:
-        rows = ([one.id, one.exam.env, one.model, number(one.reward), status(one), when(one.created)] for one in found)
+        rows = ([one.id, one.exam.name, one.model, number(one.reward), status(one), when(one.created)] for one in found)
         print_table(["id", "env", "model", "reward", "status", "started"], rows)
     else:
         say("No results yet. `envhub eval` makes them.")

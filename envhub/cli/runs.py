@@ -8,6 +8,7 @@ import typer
 
 from envhub.cli.options import AsJson, Yes, confirm
 from envhub.cli.output import print_json, print_table, say, when
+from envhub.terminal import labelled
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.")]
 
@@ -35,7 +36,8 @@ def list_all(as_json: AsJson = False) -> None:
     elif found:
         rows = (
             [
-                *(run["name"], run["env"], run["status"], f"{run['step']}/{run['config']['steps']}"),
+                *(run["name"], labelled(run["env"], run["config"].get("labels", ()))),
+                *(run["status"], f"{run['step']}/{run['config']['steps']}"),
                 *(number(run["before"]), number(run["after"]), when(run["updated"])),
             ]
             for run in found
@@ -62,7 +64,8 @@ def show(name: RunName, as_json: AsJson = False) -> None:
         history = [{"step": step, **metrics} for step, metrics in steps.items()]
         print_json(asdict(run) | {"folder": folder, "checkpoints": saved, "held_out": scores, "steps": history})
         return
-    say(f"{name}: {run.model} on {run.env}, {run.status} at step {max(steps, default=0)} of {run.config['steps']}")
+    env = labelled(run.env, run.config.get("labels", ()))
+    say(f"{name}: {run.model} on {env}, {run.status} at step {max(steps, default=0)} of {run.config['steps']}")
     say(f"Folder:       {folder}\nCheckpoints:  {', '.join(map(str, saved)) or 'none'}\n")
     metrics = list(dict.fromkeys(name for summary in held_out.values() for name in summary.metrics))
     rows = (

@@ -9,6 +9,7 @@ from typer import Option
 
 from envhub.cli.options import AsJson, EnvName, EnvSettings, assignments
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
+from envhub.terminal import labelled
 
 if TYPE_CHECKING:
     from envhub_trainer.runs.result import TrainResult
@@ -81,7 +82,8 @@ def _print_result(result: "TrainResult", vllm_url: str | None, env_settings: lis
     for name in ("errors", "truncated"):
         if getattr(before, name) or getattr(after, name):
             rows.append([f"{name} (count)", str(getattr(before, name)), str(getattr(after, name))])
-    say(f"\n{result.run}: {result.steps} steps, scored on {after.episodes} {result.split} tasks\n")
+    env = labelled(result.env, result.labels)
+    say(f"\n{result.run}: {result.steps} steps, scored on {after.episodes} {result.split} tasks of {env}\n")
     print_table(["", "before", "after"], rows, numbers_from=1)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")

@@ -47,6 +47,7 @@ def describe_exam(env: Environment, split: Split, count: int, seed: int) -> Exam
             replay="recorded" if judges and inner.replay == "exact" else inner.replay,
             bounds=(inner.min_reward, inner.max_reward),
             success_metric=inner.success_metric,
+            labels=env.labels,
         )
 
 

@@ -67,7 +67,7 @@ class Board:
     def title(self) -> str:
         exam = self.exam
         settings = ", ".join(f"{key}={value}" for key, value in exam.settings.items())
-        return f"{exam.env}: {exam.tasks} {exam.split} tasks" + (f" ({settings})" if settings else "")
+        return f"{exam.name}: {exam.tasks} {exam.split} tasks" + (f" ({settings})" if settings else "")
 
 
 def status(result: Result) -> str:

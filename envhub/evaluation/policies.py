@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -27,8 +27,8 @@ CONCURRENCY = {"scripted": 16, "function": 16, "endpoint": 16, "local": 256}
 
 
 @contextmanager
-def open_policy(who: Contestant, result: str, settings: EvalSettings, refused: set[str]) -> Iterator[Policy]:
-    """`refused` gains the parameters that an endpoint would not take."""
+def open_policy(who: Contestant, result: str | None, settings: EvalSettings, refused: set[str]) -> Iterator[Policy]:
+    """An endpoint's replies are saved under `result`, and `refused` gains the parameters that it would not take."""
     player = who.player
     if player.kind == "scripted":
         yield _as_episode_errors(ScriptedPolicy("expert" if player.name == "expert" else "random"))
@@ -42,8 +42,9 @@ def open_policy(who: Contestant, result: str, settings: EvalSettings, refused: s
         from envhub.sdk.endpoint import Endpoint
 
         endpoint = Endpoint(player.name, player.endpoint, settings.api_key_env, settings.timeout, settings.retries)
-        with closing(endpoint), closing(_PaidReplies(result, endpoint.chat)) as replies:
-            yield EndpointPolicy(replies.chat, player.sampling)
+        with closing(endpoint), ExitStack() as stack:
+            paid = stack.enter_context(closing(_PaidReplies(result, endpoint.chat))) if result else endpoint
+            yield EndpointPolicy(paid.chat, player.sampling)
             refused.update(endpoint.refused - {"max_tokens"})
     else:
         backends = entry_points(group="envhub.backends", name="transformers")

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from envhub.sdk.messages import Text
 from envhub.sdk.tasks import Split
+from envhub.terminal import labelled
 
 MAX_EPISODES = 1_000_000
 MOST_FAILURES = 0.05
@@ -42,6 +43,12 @@ class Exam(_Record):
     replay: Literal["exact", "recorded", "none"]
     bounds: tuple[float, float]
     success_metric: Text | None
+    labels: tuple[Text, ...] = ()
+    """What a reader of its scores must know, such as that the data is synthetic."""
+
+    @property
+    def name(self) -> str:
+        return labelled(self.env, self.labels)
 
     @property
     def fingerprint(self) -> str:
@@ -129,4 +136,4 @@ class Result(Claim):
         exam = self.exam
         names = {"id": self.id, "model": self.model, "env": exam.env, "fingerprint": exam.fingerprint}
         rest = self.model_dump(mode="json", include={"rollouts", "created", "imported", "verified", "player", "exam"})
-        return names | {"replay": exam.replay} | self.scores.model_dump(mode="json") | rest
+        return names | {"replay": exam.replay, "labels": exam.labels} | self.scores.model_dump(mode="json") | rest

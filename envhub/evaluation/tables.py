@@ -67,7 +67,7 @@ def overview_table(boards: Sequence[Board]) -> Table:
             return "-"
         return number(cell.row.result.reward) + (f" ({change(cell.against_base)})" if cell.against_base else "")
 
-    headers = ["model", *(f"{board.exam.env} {board.exam.fingerprint[:6]}" for board in boards)]
+    headers = ["model", *(f"{board.exam.name} {board.exam.fingerprint[:6]}" for board in boards)]
     rows = [[model, *map(text, cells)] for model, cells in overview(boards).models.items()]
     return Table("Across environments, with a trained model's change from its base", headers, rows)
 
@@ -125,6 +125,7 @@ def as_csv(boards: Sequence[Board]) -> str:
         "replay",
         "status",
         "id",
+        "labels",
     ]
     rows = [row for board in as_json(boards)["boards"] for row in board["results"]]
     metrics = sorted({name for row in rows for name in row["metrics"]})
@@ -133,6 +134,7 @@ def as_csv(boards: Sequence[Board]) -> str:
     writer.writerow([*columns, *(f"metric_{name}" for name in metrics)])
     for row in rows:
         row["ci95_low"], row["ci95_high"] = row["ci95"] or (None, None)
+        row["labels"] = ", ".join(row["labels"])
         writer.writerow([*(_cell(row[column]) for column in columns), *map(row["metrics"].get, metrics)])
     return text.getvalue()
 

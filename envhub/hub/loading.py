@@ -62,6 +62,7 @@ class Environment:
     players: list[str]
     settings: dict[str, Any]
     """Every setting as JSON, except those that hold a secret."""
+    labels: tuple[str, ...]
 
 
 def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
@@ -77,7 +78,8 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
         name = env.spec.id if env.spec else type(env).__name__
         version = load(source)[0].version if isinstance(source, str) else None
         public = _as_json(env.config)
-        return Environment(name, version, factory, task_set(env), env.recommended, players(type(env)), public)
+        labels = tuple(map(str, env.labels()))
+        return Environment(name, version, factory, task_set(env), env.recommended, players(type(env)), public, labels)
 
 
 def _as_json(config: BaseModel) -> dict[str, Any]:

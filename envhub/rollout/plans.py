@@ -19,9 +19,13 @@ def training_groups(
 
 def held_out_episodes(tasks: TaskSet, split: Split, count: int, seed: int = 0, rollouts: int = 1) -> list[Episode]:
     """Up to `count` distinct tasks of a split, each `rollouts` times in a row. Every model gets the same."""
+    size = min(count, tasks.count(split) or count)
+    return episodes_of_tasks([tasks.at(split, index, shuffle=seed).id for index in range(size)], seed, rollouts)
+
+
+def episodes_of_tasks(ids: list[str], seed: int, rollouts: int) -> list[Episode]:
     plan = []
-    for index in range(min(count, tasks.count(split) or count)):
-        task = tasks.at(split, index, shuffle=seed).id
+    for task in ids:
         # 53 bits, so that an exported result survives tools that read JSON numbers as doubles.
         world = derive_seed("held-out", task, seed) >> 10
         plan += [Episode(task, world, derive_seed("sampling", task, seed, rollout)) for rollout in range(rollouts)]

@@ -62,6 +62,8 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     """`exact` if task, seed and actions decide everything, judges aside; `none` if it calls live services."""
     recommended: ClassVar[Mapping[str, Any]] = {}
     """Training settings that suit this environment. A user's own settings override them."""
+    commands: ClassVar[str | None] = None
+    """A Typer app, as `module:name`, whose commands run as `envhub NAME ...`."""
 
     config: Any
     task: Task
@@ -116,6 +118,10 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     def data_version(self) -> str | Awaitable[str]:
         """Identifies data that shapes episodes and is in neither the tasks nor the package, such as an index."""
         return ""
+
+    def labels(self) -> Sequence[str]:
+        """A few words that must stand beside its scores wherever they appear, such as "synthetic data"."""
+        return ()
 
     # Gymnasium's side.
 

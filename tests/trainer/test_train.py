@@ -16,7 +16,7 @@ from envhub.store.episodes import read_episodes
 from envhub.store.runs import RunLog, list_runs
 from envhub_trainer import TrainConfig, train
 from envhub_trainer.model.hardware import pick_model
-from envhub_trainer.runs.stalls import diagnose, next_entropy_boost
+from envhub_trainer.runs.stalls import diagnose
 from envhub_trainer.sampling.local import LocalSampler
 from toys import Sums, Vowels
 
@@ -131,11 +131,6 @@ def test_a_stall_needs_three_idle_steps_and_twelve_idle_groups():
     assert not any(map(diagnose, [[], [idle, idle], [idle, idle, idle, busy], [idle | {"groups": 2}] * 5]))
 
 
-def test_the_entropy_boost_rises_under_the_floor_and_falls_to_zero_over_it():
-    assert next_entropy_boost(0.1, entropy=0.2, floor=0.4) > 0.1 > next_entropy_boost(0.1, entropy=0.6, floor=0.4)
-    assert next_entropy_boost(0.0, entropy=3, floor=0.4) == next_entropy_boost(0.0, entropy=0, floor=0) == 0
-
-
 def test_a_sampler_with_stale_weights_stops_the_run_before_it_learns_from_them(quick, monkeypatch):
     # The sampler keeps the keys and values of the old weights.
     monkeypatch.setattr(LocalSampler, "publish", lambda self, version, _: setattr(self, "_version", version))
@@ -154,7 +149,7 @@ def test_other_ways_to_run_take_their_steps(quick, settings):
 
 
 def test_a_resumed_run_ends_with_an_unbroken_runs_weights(quick):
-    same = {"concurrency": 1, "entropy_floor": 8.0}
+    same = {"concurrency": 1, "entropy_weight": 0.01}
     unbroken = quick(steps=4, **same)
     quick(steps=2, run="broken", **same)
     resumed = train(Vowels, run="broken", resume=True, steps=4, progress=False)

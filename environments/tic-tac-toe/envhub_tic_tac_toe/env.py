@@ -28,7 +28,7 @@ class TicTacToe(envhub.Env):
     min_reward = ILLEGAL_REWARD
     success_metric = "win"
     max_turns = 5
-    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 6, "learning_rate": 2e-4, "lora_rank": 8}
+    recommended: ClassVar[dict[str, Any]] = {"steps": 20, "max_tokens": 6, "learning_rate": 3e-4, "lora_rank": 8}
 
     def start(self, task: envhub.Task) -> list[envhub.Message]:
         self.board = rules.EMPTY
@@ -43,7 +43,7 @@ class TicTacToe(envhub.Env):
             # Credit for getting further, or a small model's games all fail alike and teach it nothing.
             penalty = ILLEGAL_REWARD + CREDIT_PER_LEGAL_MOVE * (self.turns - 1)
             return envhub.Step(rewards={"illegal": penalty}, metrics=_metrics("illegal"), done=True)
-        # Free words would take up the entropy that is meant to keep the choice of move open.
+        # A nudge towards the bare number, which is the cheapest reply to sample and to serve.
         rewards = {} if message.text.strip() == str(cell) else {"wordy": WORDY_REWARD}
         self.board = rules.place(self.board, cell, "X")
         if not rules.is_over(self.board):

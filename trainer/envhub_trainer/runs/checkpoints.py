@@ -26,7 +26,6 @@ class Position:
 
     step: int = 0
     tasks_drawn: int = 0
-    entropy_boost: float = 0.0
 
 
 class Checkpoints:

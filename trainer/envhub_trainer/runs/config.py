@@ -43,7 +43,6 @@ class TrainConfig(BaseModel):
     scale_advantages: bool | None = None
     kl_weight: float = Field(default=0.0, ge=0)
     entropy_weight: float = Field(default=0.0, ge=0)
-    entropy_floor: float = Field(default=0.0, ge=0)
 
     split: Literal["val", "test"] = "val"
     eval_tasks: int = Field(default=200, ge=1, le=1_000_000)
@@ -100,7 +99,7 @@ def model_name(name: str) -> str:
 def stored_form(config: TrainConfig, env: Environment, model: str) -> dict[str, Any]:
     """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
     resolved = {"model": model_name(model), "env": env.settings}
-    pins = {"env_keys_given": sorted(config.env), "task_stamp": env.tasks.stamp()}
+    pins = {"env_keys_given": sorted(config.env), "task_stamp": env.tasks.stamp(), "labels": env.labels}
     return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins
 
 

@@ -14,13 +14,14 @@ from envhub.rollout.summary import summarize
 from envhub.sdk.trajectory import Tokens, Trajectory
 from envhub.store.episodes import Played
 from envhub.store.runs import RunLog
+from envhub.terminal import labelled
 from envhub_trainer.learning.learner import Example, Learner
 from envhub_trainer.runs.checkpoints import Checkpoints, Position
 from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.groups import rollout_metrics, score
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.result import TrainResult
-from envhub_trainer.runs.stalls import diagnose, next_entropy_boost
+from envhub_trainer.runs.stalls import diagnose
 from envhub_trainer.runs.trackers import Trackers
 from envhub_trainer.sampling.agreement import WrongWeights
 from envhub_trainer.sampling.policy import ModelPolicy
@@ -65,12 +66,11 @@ class Training:
         trajectories = self._play([episode for group in plan for episode in group], config.temperature, "sampling")
         played = self._score(trajectories)
         metrics = rollout_metrics(played) | {"sampling_seconds": time.perf_counter() - started}
-        boost = next_entropy_boost(before.entropy_boost, metrics["entropy"], config.entropy_floor)
-        metrics |= self._learn(played, config.entropy_weight + boost)
+        metrics |= self._learn(played)
         metrics["seconds"] = time.perf_counter() - started
         # The checkpoint commits the step: resuming drops any record that is ahead of it.
         self.record.add_step(step, metrics, played)
-        self.position = Position(step, before.tasks_drawn + config.groups, boost)
+        self.position = Position(step, before.tasks_drawn + config.groups)
         self.sampler.publish(step, self.checkpoints.save(self.position, self.learner))
         self.checkpoints.prune()
         self._report(step, metrics)
@@ -104,11 +104,11 @@ class Training:
         self._check_errors(trajectories)
         return played
 
-    def _learn(self, played: Sequence[Played], entropy_weight: float) -> dict[str, Any]:
+    def _learn(self, played: Sequence[Played]) -> dict[str, Any]:
         examples = [Example(_tokens(one.trajectory), one.advantage) for one in played if one.advantage is not None]
         with self.progress.activity("learning"):
             if examples:
-                metrics = self.learner.backward(examples, self.position.step, entropy_weight)
+                metrics = self.learner.backward(examples, self.position.step, self.config.entropy_weight)
             else:
                 first = next(one.trajectory for one in played if one.trajectory.calls)
                 metrics = self.learner.compare(_tokens(first), self.position.step)
@@ -120,7 +120,7 @@ class Training:
                 )
             if examples:
                 metrics["grad_norm"] = self.learner.step(self.config.learning_rate, self.config.max_grad_norm)
-        return metrics | {"entropy_weight": entropy_weight}
+        return metrics
 
     def _evaluate(self) -> None:
         config = self.config
@@ -128,7 +128,7 @@ class Training:
         trajectories = self._play(episodes, config.eval_temperature, f"evaluating on {config.split}")
         summary = summarize(trajectories)
         self.record.add_held_out(self.position.step, summary, trajectories)
-        self.progress.held_out(self.position.step, config.split, summary)
+        self.progress.held_out(self.position.step, labelled(config.split, self.env.labels), summary)
         self.trackers.log(self.position.step, config.split, asdict(summary))
 
     def _report(self, step: int, metrics: dict[str, Any]) -> None:
@@ -147,6 +147,7 @@ class Training:
         return TrainResult(
             run=self.record.name,
             env=self.env.name,
+            labels=self.env.labels,
             model=model,
             steps=step,
             adapter=self.checkpoints.export(step),

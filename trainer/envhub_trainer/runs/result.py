@@ -10,6 +10,7 @@ from envhub.rollout.summary import Summary
 class TrainResult:
     run: str
     env: str
+    labels: tuple[str, ...]
     model: str
     steps: int
     adapter: Path

@@ -1,4 +1,4 @@
-"""Noticing that a run has stopped learning, and holding its entropy up so that it does not."""
+"""Noticing that a run has stopped learning."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,6 @@ _STEPS = 3
 _GROUPS = 12
 _LOW_ENTROPY = 0.15
 _ENTROPY_FALL = 4
-_BOOST_RATE = 0.05
-_MOST_BOOST = 0.5
 
 
 def diagnose(history: Sequence[Mapping[str, Any]]) -> str | None:
@@ -27,16 +25,9 @@ def diagnose(history: Sequence[Mapping[str, Any]]) -> str | None:
     if entropy < max(_LOW_ENTROPY, at_first / _ENTROPY_FALL):
         return (
             f"The policy has collapsed onto one fixed rule: its entropy went from {at_first:.2f} to {entropy:.2f}, and "
-            f"{fact}. Unless the task is solved, raise entropy_floor or lower learning_rate in a new run."
+            f"{fact}. Unless the task is solved, start again with a lower learning_rate or a kl_weight."
         )
     return (
         f"No signal: the replies vary, but {fact}. If every rollout fails, use an easier setting, partial credit or a "
         "stronger model. If every one succeeds, use a harder setting."
     )
-
-
-def next_entropy_boost(boost: float, entropy: float, floor: float) -> float:
-    """The extra entropy weight, which grows while entropy is under the floor and shrinks while it is over."""
-    if not floor:
-        return 0.0
-    return min(max(boost + _BOOST_RATE * max(-1.0, 1 - entropy / floor), 0.0), _MOST_BOOST)

@@ -1,0 +1,1 @@
+"""Answer questions from a mailbox with search tools."""

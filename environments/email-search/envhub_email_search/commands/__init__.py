@@ -1,0 +1,1 @@
+"""`envhub email-search ...`"""
