@@ -43,7 +43,7 @@ MIGRATIONS = (
     );
     CREATE INDEX episodes_of_run ON episodes (run, phase, step, task_group, rollout, reward) WHERE run IS NOT NULL;
     CREATE INDEX episodes_of_result ON episodes (result, task_group, rollout, reward) WHERE result IS NOT NULL;
-    CREATE INDEX episodes_by_reward ON episodes (reward);
+    CREATE INDEX episodes_by_reward ON episodes (reward, phase, step);
     """,
 )
 

@@ -1,0 +1,160 @@
+"""Finding episodes. Every search runs on an index alone, so it never reads a transcript that it does not return."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from envhub.store.database import Store
+from envhub.store.episodes import Phase, Played, as_played
+
+Index = Annotated[int, Field(ge=0, lt=2**53)]
+Order = Literal["newest", "played", "lowest", "highest"]
+
+# The plus stops SQLite from walking the whole table, transcripts and all, just to have the ids in order.
+_ORDERS = {
+    "newest": "+id DESC",
+    "played": "step, phase DESC, task_group, rollout, +id",
+    "lowest": "reward NULLS LAST, +id",
+    "highest": "reward DESC NULLS LAST, +id",
+}
+_CONDITIONS = {
+    "run": "run = ?",
+    "result": "result = ?",
+    "phase": "phase = ?",
+    "step": "step = ?",
+    "group": "task_group = ?",
+    "min_reward": "reward >= ?",
+    "max_reward": "reward <= ?",
+    "error": "(reward IS NULL) = ?",
+}
+
+
+class EpisodeFilter(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    run: str | None = None
+    result: str | None = None
+    phase: Phase | None = None
+    step: Index | None = None
+    group: Index | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    error: bool | None = None
+    """True for failed episodes only, and False for none of them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """An episode without its transcript."""
+
+    id: int
+    run: str | None
+    result: str | None
+    phase: Phase
+    step: int | None
+    group: int
+    rollout: int
+    task: str
+    reward: float | None
+    advantage: float | None
+    turns: int
+    truncated: str | None
+    error: str | None
+
+    @property
+    def siblings(self) -> EpisodeFilter:
+        """The rollouts of its task, itself among them."""
+        if self.result:
+            return EpisodeFilter(result=self.result, group=self.group)
+        return EpisodeFilter(run=self.run, phase=self.phase, step=self.step, group=self.group)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The run or the result that an episode belongs to."""
+
+    key: str
+    name: str
+    """The run's, or that of the result's model."""
+    env: str
+    labels: list[str]
+    has_page: bool = True
+    """False for a result that is not scored yet."""
+    rollouts: int = 1
+    """Of each task, in a result."""
+
+
+@dataclass(frozen=True)
+class Owners:
+    """Runs by name and results by id, newest first."""
+
+    runs: dict[str, Owner]
+    results: dict[str, Owner]
+
+    def of(self, episode: Listed) -> Owner | None:
+        """None if it has just been deleted."""
+        return self.runs.get(episode.run) if episode.run else self.results.get(episode.result or "")
+
+
+def count_episodes(store: Store, wanted: EpisodeFilter) -> int:
+    where, values = _where(wanted)
+    return int(store.query(f"SELECT count(*) AS found FROM episodes WHERE {where}", *values)[0]["found"])
+
+
+def find_episodes(store: Store, wanted: EpisodeFilter, order: Order, limit: int, offset: int = 0) -> list[Listed]:
+    where, values = _where(wanted)
+    # Only an owner's index holds the places. Without one, the order of storing is the order of play.
+    sorting = "+id" if order == "played" and not (wanted.run or wanted.result) else _ORDERS[order]
+    if wanted.result and order == "played":
+        sorting = "task_group, rollout"
+    found = store.query(
+        f"SELECT id FROM episodes WHERE {where} ORDER BY {sorting} LIMIT ? OFFSET ?", *values, limit, offset
+    )
+    return [one for row in found if (one := find_episode(store, row["id"]))]
+
+
+def find_episode(store: Store, episode: int) -> Listed | None:
+    rows = store.query(
+        'SELECT id, run, result, phase, step, task_group AS "group", rollout, task, reward, advantage, turns,'
+        " truncated, error FROM episodes WHERE id = ?",
+        episode,
+    )
+    return Listed(**rows[0]) if rows else None
+
+
+def read_episode(store: Store, episode: int) -> Played | None:
+    return next(map(as_played, store.query("SELECT * FROM episodes WHERE id = ?", episode)), None)
+
+
+def held_out_changes(store: Store, run: str, before: int, after: int) -> list[dict[str, Any]]:
+    """Each held-out task's `group`, episode `id`, and reward `before` and `after`. The largest gain comes first."""
+    return store.query(
+        'SELECT old.task_group AS "group", old.id, old.reward AS "before", new.reward AS "after"'
+        " FROM episodes AS old JOIN episodes AS new USING (run, phase, task_group, rollout)"
+        " WHERE old.run = ?1 AND new.run = ?1 AND old.phase = 'held-out' AND old.step = ?2 AND new.step = ?3"
+        " ORDER BY new.reward - old.reward DESC NULLS LAST, old.task_group",
+        *(run, before, after),
+    )
+
+
+def owners(store: Store) -> Owners:
+    runs = store.query(
+        "SELECT name AS key, name, env, json_extract(config, '$.labels') AS labels FROM runs ORDER BY updated DESC"
+    )
+    results = store.query(
+        "SELECT id AS key, json_extract(claim, '$.player.name') AS name, env, scores NOT NULL AS has_page,"
+        " json_extract(claim, '$.exam.labels') AS labels, json_extract(claim, '$.rollouts') AS rollouts"
+        " FROM results ORDER BY created DESC"
+    )
+    return Owners(_by_key(runs), _by_key(results))
+
+
+def _by_key(rows: list[dict[str, Any]]) -> dict[str, Owner]:
+    return {row["key"]: Owner(**row | {"labels": json.loads(row["labels"] or "[]")}) for row in rows}
+
+
+def _where(wanted: EpisodeFilter) -> tuple[str, list[Any]]:
+    given = wanted.model_dump(include=set(_CONDITIONS), exclude_none=True)
+    return " AND ".join(_CONDITIONS[name] for name in given) or "true", list(given.values())

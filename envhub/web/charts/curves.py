@@ -1,0 +1,103 @@
+"""Runs' metrics against the step."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from envhub.rollout.summary import Summary
+from envhub.web.charts.axes import Axis, linear
+
+MAX_POINTS = 250
+
+
+@dataclass(frozen=True)
+class History:
+    run: str
+    steps: Mapping[int, Mapping[str, Any]]
+    held_out: Mapping[int, Summary]
+    supervised: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    run: str
+    points: list[tuple[float, float]]
+    latest: float | None
+
+
+@dataclass(frozen=True)
+class Curves:
+    title: str
+    about: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+
+
+_Reader = Callable[[History], Mapping[int, float | None]]
+
+
+@dataclass(frozen=True)
+class _Measure:
+    title: str
+    about: str
+    read: _Reader
+    from_zero: bool = True
+    merge: Callable[[list[float]], float] = fmean
+    """How neighbouring steps become one point, in a run with more than MAX_POINTS of them."""
+
+
+def curves(histories: Sequence[History]) -> list[Curves]:
+    """One chart for each measure that any of the runs recorded, with a line for each run."""
+    x = linear([0, *(step for one in histories for step in (*one.steps, *one.held_out))], intervals=5, whole=True)
+    charts = []
+    for measure in _MEASURES:
+        lines = [_line(one, measure) for one in histories]
+        if values := [value for line in lines for _, value in line.points]:
+            y = linear([*values, 0] if measure.from_zero else values)
+            charts.append(Curves(measure.title, measure.about, x, y, lines))
+    return charts
+
+
+def _line(history: History, measure: _Measure) -> Line:
+    values = measure.read(history)
+    known = [(step, value) for step, value in values.items() if value is not None and math.isfinite(value)]
+    size = math.ceil(len(known) / MAX_POINTS) or 1
+    spans = (known[start : start + size] for start in range(0, len(known), size))
+    points = [(fmean(step for step, _ in span), measure.merge([value for _, value in span])) for span in spans]
+    return Line(history.run, points, known[-1][1] if known else None)
+
+
+def _metric(name: str) -> _Reader:
+    return lambda history: {step: metrics.get(name) for step, metrics in history.steps.items()}
+
+
+def _ratio(part: str, whole: str) -> _Reader:
+    return lambda history: {
+        step: metrics[part] / metrics[whole]
+        for step, metrics in history.steps.items()
+        if part in metrics and metrics.get(whole)
+    }
+
+
+def _held_out(history: History) -> dict[int, float | None]:
+    return {step: summary.reward for step, summary in history.held_out.items()}
+
+
+def _supervised(name: str) -> _Reader:
+    """A policy gradient's loss says nothing of progress, so such runs get no line."""
+    return lambda history: _metric(name)(history) if history.supervised else {}
+
+
+_MEASURES = (
+    _Measure("Reward", "Mean of the step's rollouts", _metric("reward"), from_zero=False),
+    _Measure("Held-out score", "Mean reward on tasks never trained on", _held_out, from_zero=False),
+    _Measure("Entropy", "Nats per sampled token", _metric("entropy")),
+    _Measure("Log-probability gap", "Largest, sampler against learner", _metric("logprob_gap"), merge=max),
+    _Measure("Throughput", "Tokens per second of sampling", _ratio("sampled_tokens", "sampling_seconds")),
+    _Measure("Groups trained on", "Share whose rewards differ", _ratio("trained_groups", "groups")),
+    _Measure("Loss", "On the demonstrations", _supervised("loss")),
+    _Measure("Step time", "Seconds of supervised training", _supervised("seconds")),
+)

@@ -1,0 +1,65 @@
+"""The catalogue and the leaderboard as a static site."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from envhub.evaluation.leaderboard import boards
+from envhub.evaluation.results import list_results
+from envhub.hub.catalogue import catalogue
+from envhub.store import browse
+from envhub.store.database import Store
+from envhub.web.folder import write_site
+from envhub.web.links import FileLinks
+from envhub.web.pages import episodes
+from envhub.web.pages.catalogue import catalogue_page, environment_page
+from envhub.web.pages.leaderboard import DOWNLOADS, leaderboard_page, result_page
+from envhub.web.pages.requests import Paging
+from envhub.web.rendering import Page, asset, render
+
+_Pages = Iterator[tuple[str, Callable[[], Page]]]
+
+
+def export_site(store: Store, folder: Path, transcripts: bool = False) -> int:
+    """Returns the number of files. With `transcripts`, the episodes of the results on the boards go in too."""
+    links, ranked = FileLinks(transcripts), boards(list_results(store))
+    pages: dict[str, Callable[[], Page]] = {
+        links.catalogue(): partial(catalogue_page, store),
+        links.leaderboard(): partial(leaderboard_page, ranked),
+    }
+    for name, manifest in catalogue().items():
+        pages[links.environment(name)] = partial(environment_page, manifest, ranked)
+    for board in ranked:
+        pages[links.leaderboard(board.exam.env)] = partial(leaderboard_page, ranked, board.exam.env)
+        for row in board.rows:
+            pages[links.result(row.result.id)] = partial(result_page, row.result, board)
+            if transcripts:
+                pages.update(_transcripts(store, links, row.result.id, row.result.rollouts > 1))
+
+    def content(name: str) -> str:
+        if name in pages:
+            return render(pages[name](), links).decode()
+        return DOWNLOADS[name][1](ranked) if name in DOWNLOADS else asset(name).decode()
+
+    names = ["style.css", "icon.svg", *DOWNLOADS, *pages]
+    write_site(folder, names, content)
+    return len(names)
+
+
+def _transcripts(store: Store, links: FileLinks, result: str, grouped: bool) -> _Pages:
+    for error in (None, True):
+        query = episodes.EpisodeQuery(result=result, error=error)
+        for one in _every_page(store, query, episodes.EPISODES_PER_PAGE):
+            yield links.episodes(one), partial(episodes.episodes_page, store, one)
+    listed = browse.find_episodes(store, browse.EpisodeFilter(result=result), "played", limit=-1)
+    for episode in listed:
+        yield links.episode(episode.id), partial(episodes.episode_page, store, episode.id)
+    for group in {episode.group for episode in listed if grouped}:
+        query = episodes.EpisodeQuery(result=result, group=group)
+        for one in _every_page(store, query, episodes.ROLLOUTS_PER_PAGE):
+            yield links.group(one, one.page), partial(episodes.group_page, store, one)
+
+
+def _every_page(store: Store, query: episodes.EpisodeQuery, size: int) -> list[episodes.EpisodeQuery]:
+    last = Paging(browse.count_episodes(store, query), size).last
+    return [query.model_copy(update={"page": page}) for page in range(1, last + 1)]

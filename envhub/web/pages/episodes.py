@@ -1,0 +1,74 @@
+"""Episodes: the list, one conversation, and a group's rollouts side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from envhub.errors import InputError
+from envhub.sdk.trajectory import Trajectory
+from envhub.store import browse
+from envhub.store.browse import EpisodeFilter, Listed, Order
+from envhub.store.database import Store
+from envhub.web.conversation import Turn, conversation
+from envhub.web.pages.requests import NotFound, PageNumber, Paging
+from envhub.web.rendering import Page
+
+EPISODES_PER_PAGE = 50
+ROLLOUTS_PER_PAGE = 16
+
+
+class EpisodeQuery(EpisodeFilter):
+    order: Order | None = None
+    page: PageNumber = 1
+
+
+@dataclass(frozen=True)
+class Transcript:
+    episode: Listed
+    trajectory: Trajectory
+    turns: list[Turn]
+
+
+def transcript(store: Store, episode: int) -> Transcript:
+    listed, played = browse.find_episode(store, episode), browse.read_episode(store, episode)
+    if listed is None or played is None:
+        raise NotFound(f"There is no episode {episode}. Its run or result may have been deleted.")
+    return Transcript(listed, played.trajectory, conversation(played.trajectory))
+
+
+def side_by_side(transcripts: Sequence[Transcript]) -> dict[str, Any]:
+    """The transcripts, and the `opening` that they all start with, if there is one, to show it once."""
+    openings = [one.turns[0].context if one.turns else None for one in transcripts]
+    shared = all(opening == openings[0] for opening in openings)
+    return {"transcripts": transcripts, "opening": openings[0] if shared else None}
+
+
+def episodes_page(store: Store, query: EpisodeQuery) -> Page:
+    owners = browse.owners(store)
+    if query.run is not None and query.run not in owners.runs:
+        raise NotFound(f"There is no run named {query.run[:120]!r}.")
+    if query.result is not None and query.result not in owners.results:
+        raise NotFound(f"There is no result {query.result[:120]!r}.")
+    if query.group is not None and not (query.run or query.result):
+        raise InputError("A group belongs to a run or a result. Name one of them too.")
+    order = query.order or ("played" if query.result else "newest")
+    paging = Paging(browse.count_episodes(store, query), EPISODES_PER_PAGE, query.page)
+    found = browse.find_episodes(store, query, order, paging.size, paging.offset)
+    return Page("episodes", {"query": query, "paging": paging, "episodes": found, "owners": owners})
+
+
+def episode_page(store: Store, episode: int) -> Page:
+    shown = transcript(store, episode)
+    rollouts = browse.count_episodes(store, shown.episode.siblings)
+    return Page("episode", {"shown": shown, "rollouts": rollouts, "owners": browse.owners(store)})
+
+
+def group_page(store: Store, query: EpisodeQuery) -> Page:
+    if query.group is None or not (query.result or (query.run and query.phase and query.step is not None)):
+        raise InputError("A group needs its number, and either a result, or a run with a phase and a step.")
+    paging = Paging(browse.count_episodes(store, query), ROLLOUTS_PER_PAGE, query.page)
+    found = browse.find_episodes(store, query, "played", paging.size, paging.offset)
+    if not found:
+        raise NotFound("There is no such group. Its run or result may have been deleted.")
+    facts = side_by_side([transcript(store, one.id) for one in found])
+    return Page("group", facts | {"paging": paging, "owners": browse.owners(store)})
