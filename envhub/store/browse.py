@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from envhub.store.database import Store
 from envhub.store.episodes import Phase, Played, as_played
+from envhub.store.runs import list_runs
 
 Index = Annotated[int, Field(ge=0, lt=2**53)]
 Order = Literal["newest", "played", "lowest", "highest"]
@@ -140,19 +141,13 @@ def held_out_changes(store: Store, run: str, before: int, after: int) -> list[di
 
 
 def owners(store: Store) -> Owners:
-    runs = store.query(
-        "SELECT name AS key, name, env, json_extract(config, '$.labels') AS labels FROM runs ORDER BY updated DESC"
-    )
-    results = store.query(
+    runs = {run.name: Owner(run.name, run.name, run.env, run.config.get("labels", [])) for run in list_runs(store)}
+    rows = store.query(
         "SELECT id AS key, json_extract(claim, '$.player.name') AS name, env, scores NOT NULL AS has_page,"
         " json_extract(claim, '$.exam.labels') AS labels, json_extract(claim, '$.rollouts') AS rollouts"
         " FROM results ORDER BY created DESC"
     )
-    return Owners(_by_key(runs), _by_key(results))
-
-
-def _by_key(rows: list[dict[str, Any]]) -> dict[str, Owner]:
-    return {row["key"]: Owner(**row | {"labels": json.loads(row["labels"] or "[]")}) for row in rows}
+    return Owners(runs, {row["key"]: Owner(**row | {"labels": json.loads(row["labels"] or "[]")}) for row in rows})
 
 
 def _where(wanted: EpisodeFilter) -> tuple[str, list[Any]]:

@@ -51,11 +51,12 @@ class _Measure:
 
 def curves(histories: Sequence[History]) -> list[Curves]:
     """One chart for each measure that any of the runs recorded, with a line for each run."""
-    x = linear([0, *(step for one in histories for step in (*one.steps, *one.held_out))], intervals=5, whole=True)
     charts = []
     for measure in _MEASURES:
         lines = [_line(one, measure) for one in histories]
         if values := [value for line in lines for _, value in line.points]:
+            drawn = [one for one, line in zip(histories, lines, strict=True) if line.points]
+            x = linear([0, *(step for one in drawn for step in (*one.steps, *one.held_out))], intervals=5, whole=True)
             y = linear([*values, 0] if measure.from_zero else values)
             charts.append(Curves(measure.title, measure.about, x, y, lines))
     return charts

@@ -54,7 +54,8 @@ def episodes_page(store: Store, query: EpisodeQuery) -> Page:
     order = query.order or ("played" if query.result else "newest")
     paging = Paging(browse.count_episodes(store, query), EPISODES_PER_PAGE, query.page)
     found = browse.find_episodes(store, query, order, paging.size, paging.offset)
-    return Page("episodes", {"query": query, "paging": paging, "episodes": found, "owners": owners})
+    stored = paging.total or browse.count_episodes(store, EpisodeFilter())
+    return Page("episodes", {"query": query, "paging": paging, "episodes": found, "owners": owners, "stored": stored})
 
 
 def episode_page(store: Store, episode: int) -> Page:

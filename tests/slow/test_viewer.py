@@ -1,0 +1,167 @@
+"""The real `envhub ui` process, in Chromium."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, claim_run, delete_run
+from web.sample import BASE, FORMULA, LABEL, MARKUP, add_run, add_step, fill
+
+pytestmark = pytest.mark.slow
+
+both_widths = pytest.mark.parametrize("width", [1280, 360], ids=["wide", "narrow"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert shutil.which("chromium"), "There is no Chromium. Run scripts/test --slow, which installs it."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def url():
+    command = [sys.executable, "-m", "envhub", "ui", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://\S+", server.stdout.readline())[0]
+        finally:
+            server.send_signal(signal.SIGINT)
+            try:
+                _, complaints = server.communicate(timeout=30)
+            finally:
+                server.kill()
+    assert (server.returncode, complaints) == (0, "")
+
+
+class Visit:
+    def __init__(self, page):
+        self.page = page
+
+    def shows(self, text):
+        expect(self.page.locator("main")).to_contain_text(text)
+        self.page.wait_for_load_state()
+        assert self.page.evaluate("document.documentElement.scrollWidth <= innerWidth"), self.page.url
+        assert self.page.locator("main script, main img").count() == 0
+
+    def click(self, name, then, role="link"):
+        with self.page.expect_navigation():
+            self.page.get_by_role(role, name=name, exact=isinstance(name, str)).first.click()
+        self.shows(then)
+
+
+@contextmanager
+def visiting(browser, start, width, home_at=None):
+    """It fails on any console error, dialog, or request that does not start with `home_at`."""
+    faults = []
+    with browser.new_context(viewport={"width": width, "height": 800}) as context:
+        page = context.new_page()
+        page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda request: request.url.startswith(home_at or start) or faults.append(request.url))
+        page.goto(start)
+        yield Visit(page)
+    assert faults == []
+
+
+def browse_results(visit):
+    visit.click("tic-tac-toe", then="envhub train tic-tac-toe")
+    visit.click("Reward against cost and latency", then="Reward against latency")
+    visit.click("All", then="Across environments")
+    visit.click("Mail", then=LABEL)
+    visit.click(MARKUP, then="Against the others")
+    visit.click("Read the episodes", then="6 episodes")
+    visit.click(re.compile(r"^q\d+$"), then=MARKUP)
+    visit.page.get_by_text("1 tool: add").click()
+    visit.shows("Add two numbers")
+    visit.click("Leaderboard", then="cannot prove which model")
+    visit.click("expert", then="Pass rates")
+    visit.click("Read the episodes", then="60 episodes")
+    visit.click("Next", then="Page 2 of 2")
+    visit.click("25", then="2 rollouts of")
+
+
+@both_widths
+def test_the_catalogue_and_the_leaderboard(browser, url, width):
+    fill()
+    with visiting(browser, url, width) as visit:
+        browse_results(visit)
+        visit.click("Leaderboard", then=FORMULA)
+        with visit.page.expect_download() as download:
+            visit.page.get_by_role("link", name="CSV").click()
+        assert f'"\'{FORMULA}"' in download.value.path().read_text()
+
+
+@both_widths
+def test_runs_and_episodes(browser, url, width):
+    fill()
+    with visiting(browser, url, width) as visit:
+        page = visit.page
+        visit.click("Runs", then="warm-up")
+        for name in ("first", "second"):
+            page.get_by_label(f"Overlay {name}").check()
+        visit.click("Overlay the ticked runs", role="button", then="Settings that differ")
+        visit.click("first", then="Held-out checks")
+        visit.click("Before and after", then="2 got better and 1 got worse")
+        visit.click("q1", then="After 4 steps")
+        visit.click("Compare", role="button", then="Before training")
+        visit.click("first", then="Throughput")
+        visit.click("Latest group", then="advantage +0.667")
+        visit.click("Episodes", then="Page 1 of")
+        page.get_by_label("Run or result").select_option("run:second")
+        page.get_by_label("Errors").select_option("Only")
+        visit.click("Filter", role="button", then="2 episodes")
+        visit.click("q11", then="counts in no score")
+        visit.click("All 4 rollouts side by side", then="The shared start")
+        visit.click("Runs", then="warm-up")
+        visit.click("warm-up", then="Loss")
+
+
+@both_widths
+def test_an_empty_store(browser, url, width):
+    with visiting(browser, url, width) as visit:
+        visit.shows("envhub eval")
+        visit.click("Leaderboard", then="envhub eval")
+        visit.click("Runs", then="envhub train")
+        visit.click("Episodes", then="envhub eval")
+
+
+@both_widths
+def test_an_exported_site_opens_from_disk(browser, cli, tmp_path, width):
+    fill()
+    site = tmp_path / "site"
+    cli("ui", "--export", site, "--transcripts")
+    with visiting(browser, (site / "index.html").as_uri(), width, home_at=site.as_uri()) as visit:
+        expect(visit.page.locator(".card").first).to_have_css("border-radius", "10px")
+        browse_results(visit)
+
+
+def test_curves_grow_while_a_run_trains_and_ticks_survive_it(browser, url):
+    with Store() as store, claim_run("live"), visiting(browser, url, 1280) as visit:
+        log = RunLog(store, "live")
+        log.begin("Mail", None, BASE, {"steps": 3}, 0)
+        visit.click("Runs", then="0/3")
+        visit.page.get_by_label("Overlay live").check()
+        add_step(log, 1)
+        visit.shows("1/3")
+        expect(visit.page.get_by_label("Overlay live")).to_be_checked()
+        visit.click("live", then="Step 1 of 3")
+        add_step(log, 2)
+        expect(visit.page.get_by_label("Reward by step").locator("circle")).to_have_count(2)
+
+
+def test_a_live_page_says_when_it_has_stopped_updating(browser, url):
+    with Store() as store, browser.new_page() as page:
+        add_run(store, "gone", steps=1)
+        page.goto(f"{url}/runs/gone")
+        expect(page.get_by_role("status")).to_be_hidden()
+        delete_run(store, "gone")
+        expect(page.get_by_role("status")).to_contain_text("stopped updating")

@@ -1,0 +1,226 @@
+import csv
+import io
+import re
+
+import pytest
+
+from envhub.evaluation.leaderboard import REPLAY_LIMIT
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, claim_run
+from web.reading import assert_inert, read
+from web.sample import BASE, FORMULA, LABEL, MARKUP, add_run, add_step
+
+GROUP = "/group?run=first&phase=train&step=1&group=0"
+
+
+def column(rows, name):
+    return [row[name] for row in rows]
+
+
+def test_every_link_leads_to_a_page_of_this_server_that_shows_markup_as_text(client, sample):
+    waiting, visits = ["/", "/overlay?run=first&run=second"], {}
+    while waiting:
+        address = waiting.pop()
+        assert address.startswith("/") and not address.startswith("//")
+        alike = visits.setdefault(re.sub(r"\b[0-9a-f]{12}\b|\d+", "N", address), set())
+        if address in alike or len(alike) == 4:
+            continue
+        alike.add(address)
+        if re.search(r"\.[a-z]+$", address):
+            assert client.get(address).status_code == 200
+            continue
+        page = read(client, address)
+        assert_inert(page)
+        waiting += [target for one in page.addresses() if (target := one.partition("#")[0]) and "://" not in target]
+        assert all(one.tag == "a" for one in page.all() if "://" in str(one.attributes))
+    assert {"/results/N", "/episodes/N", "/runs/first/tasks", "/leaderboard/Mail", "/live.js"} <= visits.keys()
+
+
+@pytest.mark.parametrize(
+    ("address", "command"),
+    [("/", "envhub eval"), ("/leaderboard", "envhub eval"), ("/runs", "envhub train"), ("/episodes", "envhub eval")],
+)
+def test_an_empty_store_says_what_to_run(client, address, command):
+    assert command in read(client, address).all(".empty")[0].text
+
+
+def test_a_board_ranks_with_intervals_and_says_what_a_replay_cannot_prove(client, sample):
+    page = read(client, "/leaderboard/Mail")
+    rows = {row["Model"]: row for row in page.table()}
+    # Wilson's interval for 6 of 6 starts at 6 / (6 + 1.96^2).
+    assert [rows[MARKUP][name] for name in ("Rank", "Reward", "95% interval")] == [
+        "1-3 tied",
+        "1.000",
+        "0.610 to 1.000",
+    ]
+    assert [rows["flaky"][name] for name in ("Rank", "Errors", "Status")] == ["-", "6", "incomplete"]
+    assert REPLAY_LIMIT in page.text and len(page.all("table")) == 1
+
+
+def test_the_view_across_environments_shows_what_training_lost(client, sample):
+    rows = {row.pop("Model"): list(row.values()) for row in read(client, "/leaderboard").table(-1)}
+    assert rows["run:first@4"][0] == "0.000 -1.000, lost"
+    assert rows["expert"][0] == "-"
+
+
+def test_a_dearer_model_lies_further_right_and_an_unknown_cost_is_not_drawn(client, sample):
+    cost, _ = read(client, "/leaderboard/Mail").all("figure")
+    across = {mark.texts("a")[0]: mark.all("circle")[0].attributes["cx"] for mark in cost.all("g")}
+    # $0.40 and $40 on a log axis from $0.1 to $100, in 60% of the width.
+    assert (across["base-135m"], across[FORMULA]) == ("12.04%", "52.04%")
+    assert "cost unknown: expert, random" in read(client, "/leaderboard/tic-tac-toe").text
+
+
+def test_a_result_is_compared_with_the_others_and_an_incomplete_one_says_why_not(client, sample):
+    page = read(client, f"/results/{sample.marked[:8]}")
+    verdicts = {row["Against"]: row["Verdict"] for row in page.table(-1)}
+    assert verdicts == {BASE: "tied", FORMULA: "tied", "run:first@4": "ahead"}
+    assert f"envhub verify {sample.marked}" in page.text
+    broken = read(client, f"/results/{sample.broken}")
+    assert "not ranked" in broken.text
+    assert column(read(client, broken.link("Read the errors")).table(), "Reward") == ["error"] * 6
+
+
+def test_a_formula_in_the_downloaded_csv_stays_text(client, sample):
+    models = column(csv.DictReader(io.StringIO(client.get("/leaderboard.csv").text)), "model")
+    assert f"'{FORMULA}" in models and FORMULA not in models
+
+
+def test_labels_stand_wherever_their_scores_do(client, sample):
+    of_result = ["/leaderboard", f"/results/{sample.marked}", f"/episodes?result={sample.marked}"]
+    of_run = ["/runs", "/runs/first", "/overlay?run=first", "/runs/first/tasks", "/runs/first/tasks/0", GROUP]
+    episode = read(client, "/episodes?run=first").link("q14")
+    for address in (*of_result, *of_run, episode):
+        assert LABEL in read(client, address).texts(".badge"), address
+    assert LABEL not in read(client, "/runs/second").text + read(client, f"/results/{sample.expert}").text
+
+
+def charts(page):
+    return {figure.texts("h3")[0]: figure for figure in page.all("figure")}
+
+
+def test_a_run_has_its_curves_and_their_latest_values(client, sample):
+    latest = {title: figure.texts("b") for title, figure in charts(read(client, "/runs/first")).items()}
+    assert latest == {
+        "Reward": ["0.5"],
+        "Held-out score": ["0.667"],
+        "Entropy": ["0.25"],
+        "Log-probability gap": ["8e-05"],
+        "Throughput": ["300"],
+        "Groups trained on": ["0.75"],
+    }
+
+
+def test_a_supervised_run_has_a_loss_curve_and_no_empty_charts_or_links(client, sample):
+    page = read(client, "/runs/warm-up")
+    assert list(charts(page)) == ["Loss", "Step time"]
+    assert page.texts(".button") == []
+
+
+def test_a_run_shows_from_before_its_first_step_and_is_running_only_while_its_process_lives(client):
+    with Store() as store, claim_run("new"):
+        log = RunLog(store, "new")
+        log.begin("Mail", None, BASE, {}, 0)
+        assert "No curves yet" in read(client, "/runs/new").text
+        assert "No episodes yet" in read(client, "/episodes").text
+        add_step(log, 1)
+        page = read(client, "/runs/new")
+        assert "Reward" in charts(page) and page.texts(".badge") == ["running"]
+    assert column(read(client, "/runs").table(), "Status") == ["died"]
+
+
+def test_an_overlay_has_a_line_for_each_run_and_the_settings_that_differ(client, sample):
+    page = read(client, "/overlay?run=first&run=second")
+    assert charts(page)["Entropy"].texts("polyline") == ["first", "second"]
+    assert {"Setting": "learning_rate", "first": "0.0001", "second": "0.0003"} in page.table()
+
+
+@pytest.mark.parametrize(
+    ("query", "rewards"),
+    [
+        ("run=second&phase=train&min_reward=0.5", ["1.000"] * 2),
+        ("run=second&phase=train&max_reward=0", ["0.000"] * 4),
+        ("owner=run:second&error=true&step=&min_reward=", ["error"] * 2),
+        ("run=second&step=1&error=false&order=lowest", ["0.000", "0.000", "1.000"]),
+        ("run=second&step=1&order=highest", ["1.000", "0.000", "0.000", "error"]),
+    ],
+)
+def test_episodes_are_filtered_by_reward_and_error(client, sample, query, rewards):
+    assert column(read(client, f"/episodes?{query}").table(), "Reward") == rewards
+
+
+def test_pages_of_episodes_keep_their_filter_and_hold_each_episode_once(client, sample):
+    first = read(client, f"/episodes?result={sample.expert}&order=highest")
+    pages = [first, read(client, first.link("Next"))]
+    links = [one for page in pages for one in page.addresses() if one.startswith("/episodes/")]
+    assert len(links) == len(set(links)) == 60
+
+
+def test_an_episode_reads_as_one_conversation(client, sample):
+    page = read(client, read(client, "/episodes?run=first&step=1&min_reward=1").link("q11"))
+    tools, system, *rest = page.texts(".message")
+    assert tools.startswith("1 tool: add") and MARKUP in system
+    assert rest == [
+        "user What is 11 + 3?",
+        'assistant Reasoning The tool can add them. calls add {"a": 11, "b": 3}',
+        "tool: add 14",
+        "assistant 14",
+    ]
+    assert {"correct +1.000", "pass"} <= set(page.texts(".badge"))
+
+
+def test_a_context_that_is_replaced_says_so(client, sample):
+    listed = read(client, f"/episodes?result={sample.expert}")
+    turns = read(client, listed.link(listed.table()[0]["Task"])).texts(".turn")
+    assert turns[0] == "Turn 1" and turns[1].startswith("Turn 2 new context")
+
+
+def test_a_group_shows_its_prompt_once_and_each_rollout_with_its_advantage(client, sample):
+    page = read(client, GROUP)
+    assert column(page.table(), "Advantage") == ["+0.667", "-0.333", "-0.333", "-"]
+    assert page.text.count("What is 11 + 3?") == 1
+    assert "The endpoint hung up" in page.texts("article")[3]
+
+
+def test_held_out_tasks_show_before_and_after_training(client, sample):
+    page = read(client, "/runs/first/tasks")
+    assert [(row["Task"], row["Change"]) for row in page.table()] == [
+        ("q1", "+1.000"),
+        ("q2", "+1.000"),
+        ("q0", "-1.000"),
+    ]
+    before, after = read(client, page.link("q1")).texts("article")
+    assert before.startswith("Before training reward 0.000") and after.startswith("After 4 steps reward 1.000")
+
+
+def test_a_run_may_be_named_like_a_file(client):
+    with Store() as store:
+        add_run(store, "style.css", steps=1)
+    assert read(client, read(client, "/runs").link("style.css")).texts("h1")[0].startswith("style.css")
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "message"),
+    [
+        ("/runs/frist", 404, "first"),
+        ("/runs/warm-up/tasks", 404, "no held-out check"),
+        ("/runs/first/tasks?after=3", 404, "at step 3"),
+        ("/runs/first/tasks/99", 404, "no held-out task 99"),
+        ("/results/zz", 404, "no result"),
+        ("/leaderboard/nothing", 404, "no result on"),
+        ("/environments/<script>", 404, "<script>"),
+        ("/episodes/99999", 404, "no episode"),
+        (f"/episodes/{10**30}", 404, "no page"),
+        ("/group?run=first&phase=train&step=9&group=0", 404, "no such group"),
+        ("/static/style.css", 404, "no page"),
+        ("/episodes?min_reward=nan", 400, "min_reward"),
+        (f"/episodes?step={10**30}", 400, "step"),
+        ("/episodes?owner=other:x", 400, "other"),
+        ("/group?run=first", 400, "needs its number"),
+        ("/overlay", 400, "Tick 1 to 8"),
+    ],
+)
+def test_a_bad_address_gets_a_page_that_says_why(client, sample, address, status, message):
+    page = read(client, address, status)
+    assert message in page.text
+    assert_inert(page)
