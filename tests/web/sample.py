@@ -90,11 +90,7 @@ def fill() -> Sample:
         broken = _recast(store, mail[2], None, None, labels=(LABEL,), name="flaky")
         add_run(store, "first", steps=4, labels=[LABEL, MARKUP], learning_rate=1e-4).end("finished")
         add_run(store, "second", steps=2, learning_rate=3e-4).end("interrupted")
-        log = RunLog(store, "warm-up")
-        log.begin("Mail", None, BASE, {"method": "sft", "steps": 40}, 0)
-        for step in range(1, 41):
-            log.add_step(step, {"loss": 0.2 + 2 / step, "seconds": 1.5, "tree_tokens": 900}, [])
-        log.end("finished")
+        add_supervised_run(store, "warm-up").end("finished")
     return Sample(game[0].id, base, trained, marked, broken)
 
 
@@ -114,14 +110,27 @@ def _recast(store, result, cost, latency, labels=(), keep=False, **player):
 
 
 def add_run(store, name, steps, **config):
+    log = _checked_run(store, name, steps, config)
+    for step in range(1, steps + 1):
+        add_step(log, step)
+    return log
+
+
+def add_supervised_run(store, name):
+    log = _checked_run(store, name, 40, {"method": "sft"})
+    for step in range(1, 41):
+        metrics = {"loss": 0.2 + 2 / step, "token_accuracy": 1 - 0.8 / step, "tokens_per_second": 900 + step % 3 * 50}
+        log.add_step(step, metrics, [])
+    return log
+
+
+def _checked_run(store, name, steps, config):
     """Of its three held-out tasks, it learns q1 and q2, and forgets q0."""
     log = RunLog(store, name)
     log.begin("Mail", None, BASE, {"steps": steps, **config}, 0)
     for step, players in ((0, [solver, guesser, guesser]), (steps, [guesser, solver, solver])):
         played = [episode(player, task) for task, player in enumerate(players)]
         log.add_held_out(step, summarize(played), played)
-    for step in range(1, steps + 1):
-        add_step(log, step)
     return log
 
 

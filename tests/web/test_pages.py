@@ -113,8 +113,24 @@ def test_a_run_has_its_curves_and_their_latest_values(client, sample):
 
 def test_a_supervised_run_has_a_loss_curve_and_no_empty_charts_or_links(client, sample):
     page = read(client, "/runs/warm-up")
-    assert list(charts(page)) == ["Loss", "Step time"]
-    assert page.texts(".button") == []
+    assert [(title, *figure.texts("b")) for title, figure in charts(page).items()] == [
+        ("Loss", "0.25"),
+        ("Held-out score", "0.667"),
+        ("Token accuracy", "0.98"),
+        ("Training speed", "950"),
+    ]
+    assert page.texts(".button") == ["Read the episodes", "Before and after"]
+
+
+def test_the_list_of_runs_gives_each_ones_method(client, sample):
+    methods = {row["Run"].split()[0]: row["Method"] for row in read(client, "/runs").table()}
+    assert methods == {"first": "RL", "second": "RL", "warm-up": "SFT"}
+
+
+def test_an_overlay_draws_only_the_supervised_runs_loss(client, sample):
+    drawn = charts(read(client, "/overlay?run=first&run=warm-up"))
+    lines = {title: drawn[title].texts("polyline") for title in ("Loss", "Reward", "Held-out score")}
+    assert lines == {"Loss": ["warm-up"], "Reward": ["first"], "Held-out score": ["first", "warm-up"]}
 
 
 def test_a_run_shows_from_before_its_first_step_and_is_running_only_while_its_process_lives(client):
@@ -123,6 +139,7 @@ def test_a_run_shows_from_before_its_first_step_and_is_running_only_while_its_pr
         log.begin("Mail", None, BASE, {}, 0)
         assert "No curves yet" in read(client, "/runs/new").text
         assert "No episodes yet" in read(client, "/episodes").text
+        assert "no held-out check" in read(client, "/runs/new/tasks", 404).text
         add_step(log, 1)
         page = read(client, "/runs/new")
         assert "Reward" in charts(page) and page.texts(".badge") == ["running"]
@@ -203,7 +220,6 @@ def test_a_run_may_be_named_like_a_file(client):
     ("address", "status", "message"),
     [
         ("/runs/frist", 404, "first"),
-        ("/runs/warm-up/tasks", 404, "no held-out check"),
         ("/runs/first/tasks?after=3", 404, "at step 3"),
         ("/runs/first/tasks/99", 404, "no held-out task 99"),
         ("/results/zz", 404, "no result"),

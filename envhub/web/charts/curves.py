@@ -93,12 +93,13 @@ def _supervised(name: str) -> _Reader:
 
 
 _MEASURES = (
+    _Measure("Loss", "On the demonstrations", _supervised("loss")),
     _Measure("Reward", "Mean of the step's rollouts", _metric("reward"), from_zero=False),
     _Measure("Held-out score", "Mean reward on tasks never trained on", _held_out, from_zero=False),
     _Measure("Entropy", "Nats per sampled token", _metric("entropy")),
     _Measure("Log-probability gap", "Largest, sampler against learner", _metric("logprob_gap"), merge=max),
     _Measure("Throughput", "Tokens per second of sampling", _ratio("sampled_tokens", "sampling_seconds")),
     _Measure("Groups trained on", "Share whose rewards differ", _ratio("trained_groups", "groups")),
-    _Measure("Loss", "On the demonstrations", _supervised("loss")),
-    _Measure("Step time", "Seconds of supervised training", _supervised("seconds")),
+    _Measure("Token accuracy", "Share of demonstrated tokens predicted", _supervised("token_accuracy")),
+    _Measure("Training speed", "Tokens per second of supervised training", _supervised("tokens_per_second")),
 )
