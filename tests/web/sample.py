@@ -116,8 +116,8 @@ def add_run(store, name, steps, **config):
     return log
 
 
-def add_supervised_run(store, name):
-    log = _checked_run(store, name, 40, {"method": "sft"})
+def add_supervised_run(store, name, **config):
+    log = _checked_run(store, name, 40, {"method": "sft", **config})
     for step in range(1, 41):
         metrics = {"loss": 0.2 + 2 / step, "token_accuracy": 1 - 0.8 / step, "tokens_per_second": 900 + step % 3 * 50}
         log.add_step(step, metrics, [])

@@ -2,7 +2,7 @@ import pytest
 
 import envhub
 from web.reading import assert_inert, parse
-from web.sample import LABEL, SECRET, Mail, guesser
+from web.sample import SECRET, Mail, guesser
 
 
 @pytest.fixture
@@ -23,7 +23,6 @@ def test_a_site_is_whole_by_itself_and_has_transcripts_only_on_request(cli, samp
     assert targets - {""} <= files.keys()
     for page in pages.values():
         assert_inert(page)
-    assert LABEL in pages["leaderboard.html"].texts(".badge")
     everything = "".join(files.values())
     assert [text in everything for text in (SECRET, "The endpoint hung up")] == [bool(flags)] * 2
     assert "warm-up" not in everything

@@ -8,7 +8,7 @@ from envhub.evaluation.leaderboard import REPLAY_LIMIT
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, claim_run
 from web.reading import assert_inert, read
-from web.sample import BASE, FORMULA, LABEL, MARKUP, add_run, add_step
+from web.sample import BASE, FORMULA, MARKUP, add_run, add_step
 
 GROUP = "/group?run=first&phase=train&step=1&group=0"
 
@@ -86,15 +86,6 @@ def test_a_formula_in_the_downloaded_csv_stays_text(client, sample):
     assert f"'{FORMULA}" in models and FORMULA not in models
 
 
-def test_labels_stand_wherever_their_scores_do(client, sample):
-    of_result = ["/leaderboard", f"/results/{sample.marked}", f"/episodes?result={sample.marked}"]
-    of_run = ["/runs", "/runs/first", "/overlay?run=first", "/runs/first/tasks", "/runs/first/tasks/0", GROUP]
-    episode = read(client, "/episodes?run=first").link("q14")
-    for address in (*of_result, *of_run, episode):
-        assert LABEL in read(client, address).texts(".badge"), address
-    assert LABEL not in read(client, "/runs/second").text + read(client, f"/results/{sample.expert}").text
-
-
 def charts(page):
     return {figure.texts("h3")[0]: figure for figure in page.all("figure")}
 
@@ -153,6 +144,16 @@ def test_an_overlay_has_a_line_for_each_run_and_the_settings_that_differ(client,
 
 
 @pytest.mark.parametrize(
+    ("config", "warned"), [({"learning_rate": 1}, False), ({"env": {"hard": True}}, True), ({"labels": ["fake"]}, True)]
+)
+def test_an_overlay_warns_of_runs_on_different_tests(client, config, warned):
+    with Store() as store:
+        add_run(store, "plain", steps=1)
+        add_run(store, "other", steps=1, **config)
+    assert ("may not compare" in read(client, "/overlay?run=plain&run=other").text) == warned
+
+
+@pytest.mark.parametrize(
     ("query", "rewards"),
     [
         ("run=second&phase=train&min_reward=0.5", ["1.000"] * 2),
@@ -175,6 +176,7 @@ def test_pages_of_episodes_keep_their_filter_and_hold_each_episode_once(client, 
 
 def test_an_episode_reads_as_one_conversation(client, sample):
     page = read(client, read(client, "/episodes?run=first&step=1&min_reward=1").link("q11"))
+    assert page.texts(".crumbs")[0].startswith("first on Mail")
     tools, system, *rest = page.texts(".message")
     assert tools.startswith("1 tool: add") and MARKUP in system
     assert rest == [

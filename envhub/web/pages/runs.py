@@ -50,7 +50,8 @@ def overlay_page(store: Store, names: Sequence[str]) -> Page:
     settings = {key: [run.config.get(key) for run in runs] for key in keys}
     differing = {key: values for key, values in settings.items() if values.count(values[0]) < len(values)}
     charts = curves([_history(store, run) for run in runs])
-    return Page("overlay", {"runs": runs, "charts": charts, "differing": differing})
+    comparable = len({run.env for run in runs}) == 1 and not differing.keys() & {"env", "labels"}
+    return Page("overlay", {"runs": runs, "charts": charts, "differing": differing, "comparable": comparable})
 
 
 def tasks_page(store: Store, name: str, query: TaskQuery) -> Page:
