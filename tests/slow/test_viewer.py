@@ -165,3 +165,11 @@ def test_a_live_page_says_when_it_has_stopped_updating(browser, url):
         expect(page.get_by_role("status")).to_be_hidden()
         delete_run(store, "gone")
         expect(page.get_by_role("status")).to_contain_text("stopped updating")
+
+
+@both_widths
+def test_a_bad_address_leads_back_to_the_catalogue(browser, url, width):
+    with browser.new_page(viewport={"width": width, "height": 800}) as page:
+        assert page.goto(f"{url}/runs/absent").status == 404
+        Visit(page).shows("no run named 'absent'")
+        Visit(page).click("Back to the catalogue", then="tic-tac-toe")

@@ -41,7 +41,8 @@ def test_every_served_page_with_a_score_has_its_label(client, result):
 
 
 def test_every_exported_page_with_a_score_has_its_label(cli, result, tmp_path):
-    assert cli("ui", "--export", site := tmp_path / "site", "--transcripts")[0] == 0
+    site = tmp_path / "site"
+    assert cli("ui", "--export", site, "--transcripts")[0] == 0
     pages = {path.stem: parse(path.read_text()) for path in site.glob("*.html")}
     scored = {name: page for name, page in pages.items() if has_scores(page)}
     kinds = {name.partition("-")[0] for name in scored}
