@@ -65,6 +65,11 @@ class Listed:
     error: str | None
 
     @property
+    def by_teacher(self) -> bool:
+        """A supervised run keeps its teacher's episodes as step 0 of training."""
+        return self.phase == "train" and self.step == 0
+
+    @property
     def siblings(self) -> EpisodeFilter:
         """The rollouts of its task, itself among them."""
         if self.result:

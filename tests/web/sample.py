@@ -13,7 +13,7 @@ from envhub.sdk.messages import as_action
 from envhub.sdk.recording import recorded
 from envhub.sdk.trajectory import Call
 from envhub.store.database import Store
-from envhub.store.episodes import Played
+from envhub.store.episodes import Played, add_episodes
 from envhub.store.runs import RunLog
 from toys import Sums
 
@@ -118,6 +118,9 @@ def add_run(store, name, steps, **config):
 
 def add_supervised_run(store, name, **config):
     log = _checked_run(store, name, 40, {"method": "sft", **config})
+    with store.transaction() as connection:
+        lessons = [Played(episode(teacher, 20), 0, rollout) for rollout, teacher in enumerate((solver, guesser))]
+        add_episodes(connection, name, "train", 0, lessons)
     for step in range(1, 41):
         metrics = {"loss": 0.2 + 2 / step, "token_accuracy": 1 - 0.8 / step, "tokens_per_second": 900 + step % 3 * 50}
         log.add_step(step, metrics, [])

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import envhub
 from envhub.evaluation.leaderboard import REPLAY_LIMIT
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, claim_run
@@ -71,6 +72,12 @@ def test_a_dearer_model_lies_further_right_and_an_unknown_cost_is_not_drawn(clie
     assert "cost unknown: expert, random" in read(client, "/leaderboard/tic-tac-toe").text
 
 
+def test_a_board_with_no_known_cost_has_no_chart_of_it_and_says_how_to_get_one(client):
+    envhub.evaluate("tic-tac-toe", ["expert", "random"], n=2, progress=False)
+    page = read(client, "/leaderboard")
+    assert page.texts("h3") == ["Reward against latency"] and "--price" in page.text
+
+
 def test_a_result_is_compared_with_the_others_and_an_incomplete_one_says_why_not(client, sample):
     page = read(client, f"/results/{sample.marked[:8]}")
     verdicts = {row["Against"]: row["Verdict"] for row in page.table(-1)}
@@ -110,12 +117,30 @@ def test_a_supervised_run_has_a_loss_curve_and_no_empty_charts_or_links(client, 
         ("Token accuracy", "0.98"),
         ("Training speed", "950"),
     ]
-    assert page.texts(".button") == ["Read the episodes", "Before and after"]
+    assert page.texts(".button") == ["Read the episodes", "The teacher's episodes", "Before and after"]
+
+
+def test_a_teachers_episodes_are_not_shown_as_the_models_own(client, sample):
+    listed = read(client, read(client, "/runs/warm-up").link("The teacher's episodes"))
+    assert column(listed.table(), "Phase") == ["teacher"] * 2
+    episode = read(client, listed.link("q20"))
+    group = read(client, episode.link("All 2 rollouts side by side"))
+    assert "Phase teacher" in episode.text and "The teacher played these" in group.text
+    assert "not trained on" not in episode.text + group.text
+
+
+def test_a_supervised_run_on_a_file_has_no_held_out_parts(client):
+    with Store() as store:
+        log = RunLog(store, "from-file")
+        log.begin("chats.jsonl", None, BASE, {"method": "sft", "steps": None}, 0)
+        log.add_step(1, {"loss": 2.0}, [])
+    page = read(client, "/runs/from-file")
+    assert (list(charts(page)), page.all("table"), page.texts(".button")) == (["Loss"], [], [])
 
 
 def test_the_list_of_runs_gives_each_ones_method(client, sample):
     methods = {row["Run"].split()[0]: row["Method"] for row in read(client, "/runs").table()}
-    assert methods == {"first": "RL", "second": "RL", "warm-up": "SFT"}
+    assert methods == {"first": "GRPO", "second": "GRPO", "warm-up": "SFT"}
 
 
 def test_an_overlay_draws_only_the_supervised_runs_loss(client, sample):

@@ -37,7 +37,7 @@ def run_page(store: Store, name: str) -> Page:
     facts = {"run": run, "headline": RunLog(store, name).headline(), "held_out": history.held_out, "metrics": metrics}
     episodes = browse.count_episodes(store, EpisodeFilter(run=name))
     latest = browse.find_episodes(store, EpisodeFilter(run=name, phase="train"), "newest", 1)
-    links = {"episodes": episodes, "latest_group": latest[0].siblings if latest else None}
+    links = {"episodes": episodes, "latest": latest[0] if latest else None}
     return Page("run", facts | links | {"charts": curves([history])})
 
 
