@@ -1,0 +1,1 @@
+"""The mail index: importing, searching and reading."""

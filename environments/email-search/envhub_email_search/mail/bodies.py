@@ -1,0 +1,91 @@
+"""The readable text of a MIME body."""
+
+import binascii
+import email
+import re
+from collections.abc import Iterator, Mapping
+from email.message import Message
+from typing import Any, cast
+
+from envhub_email_search.mail.decoding import decoded, header_text, html_text, storable
+from envhub_email_search.mail.headers import DamagedError
+
+MAX_DEPTH, MAX_PARTS = 30, 2000
+_PLAIN = re.compile(r'(?:text/plain(?:;\s*charset="?([\w.-]+)"?)?;?)?', re.IGNORECASE)
+_QUOTED_FIELDS = ("From", "To", "Date", "Subject")
+
+
+class _Part(Message):
+    """Stops the parser as soon as a message passes a limit."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.root, self.depth, self.parts = cast(_Part | None, None), 0, 0
+
+    def attach(self, payload: Any) -> None:
+        root = self if self.root is None else self.root
+        payload.root, payload.depth = root, self.depth + 1
+        root.parts += 1
+        if payload.depth > MAX_DEPTH:
+            raise DamagedError(f"its MIME parts are nested more than {MAX_DEPTH} deep")
+        if root.parts > MAX_PARTS:
+            raise DamagedError(f"it has more than {MAX_PARTS:,} MIME parts")
+        super().attach(payload)
+
+
+def body_text(fields: Mapping[str, str], body: bytes) -> str:
+    """Text parts and forwarded messages in their order, and a line that names each attachment."""
+    plain = _PLAIN.fullmatch(fields.get("content-type", ""))
+    encoding = fields.get("content-transfer-encoding", "7bit").lower()
+    if plain and encoding in ("7bit", "8bit", "quoted-printable") and "content-disposition" not in fields:
+        return decoded(binascii.a2b_qp(body) if encoding == "quoted-printable" else body, plain[1] or "")
+    head = "".join(f"{name}: {' '.join(fields[name].split())[:4000]}\n" for name in fields if name[:8] == "content-")
+    try:
+        message = email.message_from_bytes(f"{head}\n".encode() + body, _Part)
+        return storable("\n\n".join(text.strip("\r\n") for text in _texts(message) if text.strip()))
+    except (ValueError, LookupError, TypeError) as error:  # From the standard library, on malformed parameters.
+        raise DamagedError(f"its MIME structure is damaged ({error})") from None
+
+
+def _texts(part: Message) -> Iterator[str]:
+    kind = part.get_content_type()
+    if not part.is_multipart():
+        yield _leaf(part)
+        return
+    children = cast(list[Message], part.get_payload())
+    if kind == "multipart/alternative":
+        plain_first = sorted(children, key=lambda child: child.get_content_type() != "text/plain")
+        versions = (list(_texts(child)) for child in plain_first)
+        yield from next((texts for texts in versions if "".join(texts).strip()), [])
+        return
+    for child in children:
+        if kind.startswith("message/"):
+            fields = ((name.title(), value) for name, value in child.raw_items())
+            shown = (field for field in fields if field[0] in _QUOTED_FIELDS or kind.endswith("status"))
+            yield "\n".join(f"{name}: {_raw_text(value)}" for name, value in shown)
+        yield from _texts(child)
+
+
+def _leaf(part: Message) -> str:
+    for name, value in list(part.raw_items()):
+        if name.lower() == "content-transfer-encoding":
+            part.replace_header(name, value.strip(' \t\n";'))
+        elif name.lower() in ("content-type", "content-disposition"):
+            # The standard library would blank out a file name that is not ASCII, and is slow on a very long field.
+            part.replace_header(name, decoded(value[:4000].encode("utf-8", "surrogateescape")))
+    kind, name = part.get_content_type(), header_text(part.get_filename() or "")
+    attached = part.get_content_disposition() == "attachment"
+    label = f"[attachment: {name or kind}]" if name or attached else ""
+    # A multipart whose boundary never comes is plain text in all but name.
+    if not kind.startswith(("text/plain", "text/html", "text/enriched", "multipart/")):
+        return label or f"[attachment: {kind}]"
+    text = decoded(cast(bytes, part.get_payload(decode=True) or b""), part.get_content_charset(""))
+    if kind == "text/html":
+        text = html_text(text)
+    elif str(part.get_param("format", "")).lower() == "flowed":
+        text = re.sub(r"(?<!^--) \r?\n", "" if part.get_param("delsp") == "yes" else " ", text, flags=re.MULTILINE)
+    return f"{label}\n{text}" if label else text
+
+
+def _raw_text(value: str) -> str:
+    return header_text(decoded(value.encode("utf-8", "surrogateescape")))
