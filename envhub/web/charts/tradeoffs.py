@@ -90,4 +90,4 @@ def _cost_axis(costs: list[float]) -> Axis:
 
 
 def _latency_axis(seconds: list[float]) -> Axis:
-    return logarithmic(seconds, 1e-4, duration)
+    return logarithmic(seconds, 1e-4, lambda tick: f"{tick:g} s" if tick >= 1 else f"{1000 * tick:g} ms")
