@@ -18,7 +18,16 @@ MAX_BYTES = 512 << 20
 _SEPARATORS = ",;\t|"
 
 
-def read_rows(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+class Row(dict[str, Any]):
+    """A record, which knows its place for an error message."""
+
+    def __init__(self, fields: dict[str, Any], where: str) -> None:
+        super().__init__(fields)
+        self.where = where
+        """Such as "tasks.csv, line 7"."""
+
+
+def read_rows(path: str | os.PathLike[str]) -> list[Row]:
     """The records of a JSONL, JSON, CSV, TSV or Parquet file of up to 512 MiB. Empty rows are left out.
 
     A CSV's separator is found from its header, whose names are read in lower case, with `_` for spaces. Its cells stay
@@ -31,7 +40,7 @@ def read_rows(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return list(readers[file.suffix.lower()](file))
 
 
-def _json(file: Path) -> Iterator[dict[str, Any]]:
+def _json(file: Path) -> Iterator[Row]:
     text = read_text(file, MAX_BYTES)
     if text.lstrip().startswith("[") and not re.match(r"\s*\[[^\n]*\][ \t]*\n\s*[\[{]", text):
         rows = [(f"{file}, item {number}", row) for number, row in enumerate(_parsed(text, str(file)), 1)]
@@ -43,7 +52,7 @@ def _json(file: Path) -> Iterator[dict[str, Any]]:
         if not isinstance(row, dict):
             raise InputError(f"{where}: a record must be a JSON object, not a {type(row).__name__}.")
         if row:
-            yield row
+            yield Row(row, where)
 
 
 def _parsed(text: str, where: str) -> Any:
@@ -53,7 +62,7 @@ def _parsed(text: str, where: str) -> Any:
         raise InputError(f"{where}: this is not valid JSON ({error}).") from None
 
 
-def _csv(file: Path) -> Iterator[dict[str, Any]]:
+def _csv(file: Path) -> Iterator[Row]:
     text = read_text(file, MAX_BYTES, legacy=True)
     hint = re.match(r'"?sep=(.)"?\n', text)  # Excel's own way to name the separator.
     header = re.search(r"^.*\w.*$", text[hint.end() if hint else 0 :], re.MULTILINE)
@@ -75,7 +84,9 @@ def _csv(file: Path) -> Iterator[dict[str, Any]]:
                     f"Put quotes around a cell that holds {separator!r}."
                 )
             else:
-                yield {name: cell.strip() for name, cell in zip(names, cells + [""] * len(names), strict=False) if name}
+                pairs = zip(names, cells + [""] * len(names), strict=False)
+                first_line = reader.line_num - "".join(cells).count("\n")
+                yield Row({name: cell.strip() for name, cell in pairs if name}, f"{file}, line {first_line}")
     except csv.Error as error:
         raise InputError(f"{file}, line {reader.line_num}: {error}. Check its quotes.") from None
 
@@ -87,7 +98,7 @@ def _names(cells: list[str], file: Path) -> list[str]:
     return names
 
 
-def _parquet(file: Path) -> Iterator[dict[str, Any]]:
+def _parquet(file: Path) -> Iterator[Row]:
     try:
         parquet = import_module("pyarrow.parquet")
     except ImportError:
@@ -97,7 +108,8 @@ def _parquet(file: Path) -> Iterator[dict[str, Any]]:
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             if sum(group.total_byte_size for group in groups) > MAX_BYTES:
                 raise InputError(f"{file} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
-            yield from table.read().to_pylist()
+            for number, row in enumerate(table.read().to_pylist(), 1):
+                yield Row(row, f"{file}, row {number}")
     except InputError:
         raise
     except (OSError, ValueError) as error:

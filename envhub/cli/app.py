@@ -12,6 +12,7 @@ import typer
 
 from envhub.cli import evaluate, hub, leaderboard, results, runs, train, ui
 from envhub.errors import EnvhubError, InputError, describe, redact
+from envhub.hub.names import COMMANDS
 from envhub.terminal import printable
 from envhub.version import __version__
 
@@ -22,6 +23,7 @@ app.command("list")(hub.list_environments)
 app.command()(hub.info)
 app.command()(hub.install)
 app.command()(train.train)
+app.command()(train.sft)
 app.add_typer(runs.app, name="runs")
 app.command("eval")(evaluate.evaluate)
 app.command()(leaderboard.leaderboard)
@@ -41,7 +43,10 @@ def _options(
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")] = False,
     version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_show_version)] = False,
 ) -> None:
-    """Train and measure LLM agents on registered environments."""
+    """Train and measure LLM agents on registered environments.
+
+    An environment may have commands of its own: envhub NAME --help
+    """
 
 
 class _Notices(logging.Handler):
@@ -61,7 +66,7 @@ def main(arguments: list[str] | None = None) -> int:
         logger.handlers = [_Notices()]
         logger.setLevel(logging.DEBUG if debug else logging.WARNING)
     try:
-        app([argument for argument in arguments if argument != "--debug"], prog_name="envhub")
+        _dispatch([argument for argument in arguments if argument != "--debug"])
     except SystemExit as exiting:
         interrupt = _interrupt_behind(exiting)
         if interrupt is None:
@@ -76,6 +81,14 @@ def main(arguments: list[str] | None = None) -> int:
         _complain("\n".join([f"Error: {cause}", *getattr(error, "__notes__", ())]))
         return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name.startswith("-") or name in COMMANDS or (own := hub.commands_of(name)) is None:
+        app(arguments, prog_name="envhub")
+    else:
+        own(arguments[1:], prog_name=f"envhub {name}")
 
 
 def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:

@@ -91,11 +91,18 @@ def _print_results(results: list["Result"]) -> None:
     exam, repeated = results[0].exam, results[0].rollouts > 1
     say(f"\n{exam.name}: {exam.tasks} {exam.split} tasks x {results[0].rollouts}, fingerprint {exam.fingerprint}\n")
     metrics = list(dict.fromkeys(name for result in results for name in result.metrics))
+    lead = [name for name in metrics if name == exam.success_metric]
+    rest = [name for name in metrics if name not in lead]
     rows = [
-        [one.model, number(one.reward), interval(one.ci95), *(number(one.metrics.get(name)) for name in metrics)]
+        [
+            *(one.model, number(one.reward), interval(one.ci95)),
+            *(cell for name in lead for cell in (number(one.metrics.get(name)), interval(one.scores.success_ci95))),
+            *(number(one.metrics.get(name)) for name in rest),
+        ]
         for one in results
     ]
-    print_table(["model", "reward", "95% interval", *metrics], rows, numbers_from=1)
+    with_intervals = [cell for name in ("reward", *lead) for cell in (name, "95% interval")]
+    print_table(["model", *with_intervals, *rest], rows, numbers_from=1)
     say()
     rows = [
         [

@@ -2,8 +2,11 @@
 
 import json
 
+from typer import Typer
+
 from envhub.cli.options import AsJson, EnvName
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
+from envhub.errors import EnvhubError, InputError
 
 
 def list_environments(as_json: AsJson = False) -> None:
@@ -59,3 +62,22 @@ def install(name: EnvName, as_json: AsJson = False) -> None:
         print_json({"name": name, "version": manifest.version, "installed": added})
     else:
         say(f"{name} {manifest.version} is ready. Train it with: envhub train {name}")
+
+
+def commands_of(name: str) -> Typer | None:
+    """An environment's own commands, or None if no environment has that name."""
+    import pkgutil
+
+    from envhub.hub.catalogue import catalogue
+    from envhub.hub.loading import load
+
+    if name not in catalogue():
+        return None
+    with plugins_on_stderr():
+        target = load(name)[1].commands
+        if target is None:
+            raise InputError(f"{name} has no commands of its own. Try: envhub info {name}")
+        own = pkgutil.resolve_name(target)
+    if not isinstance(own, Typer):
+        raise EnvhubError(f"The commands of {name}, {target}, are not a typer.Typer.")
+    return own

@@ -1,49 +1,64 @@
-"""The `train` command."""
+"""The `train` and `sft` commands."""
 
+import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from envhub.cli.options import AsJson, EnvName, EnvSettings, assignments
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
 from envhub.terminal import labelled
 
 if TYPE_CHECKING:
-    from envhub_trainer.runs.result import TrainResult
+    from pydantic import BaseModel
+
+    from envhub.rollout.summary import Summary
+    from envhub_trainer.runs.result import SftResult, TrainResult
+
+
+_Model = Annotated[
+    str | None, Option(help="A Hugging Face id, a folder, or run:NAME[@STEP] to go on from. By default, one that fits.")
+]
+_Run = Annotated[str | None, Option(help="The run's name.")]
+_Resume = Annotated[bool, Option("--resume", help="Continue the named run, or the latest of ENV.")]
+_ConfigFile = Annotated[Path | None, Option(metavar="FILE.toml", help="Training settings. Flags override them.")]
+_Options = Annotated[
+    list[str] | None, Option("--option", "-o", metavar="KEY=VALUE", help="Any setting in the docs. Repeatable.")
+]
+_LearningRate = Annotated[float | None, Option("--learning-rate", "--lr", help="AdamW's step size.")]
+_Seed = Annotated[int | None, Option(help="Decides the LoRA's start, the tasks' order and the sampling.")]
+_Split = Annotated[str | None, Option(help="The held-out split: val or test.")]
+_Track = Annotated[list[str] | None, Option(help="Also log to tensorboard or wandb. Repeatable.")]
 
 
 def train(
     env: EnvName,
-    model: Annotated[str | None, Option(help="A Hugging Face id or a folder. By default, one that fits.")] = None,
+    model: _Model = None,
     steps: Annotated[int | None, Option(help="The step to train up to.")] = None,
-    run: Annotated[str | None, Option(help="The run's name.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Continue the named run, or the latest of ENV.")] = False,
-    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Training settings. Flags override them.")] = None,
+    run: _Run = None,
+    resume: _Resume = False,
+    config: _ConfigFile = None,
     env_settings: EnvSettings = None,
-    options: Annotated[
-        list[str] | None,
-        Option("--option", "-o", metavar="KEY=VALUE", help="Any training setting, as in docs/training.md. Repeatable."),
-    ] = None,
+    options: _Options = None,
     groups: Annotated[int | None, Option(help="Tasks in each step.")] = None,
     group_size: Annotated[int | None, Option(help="Rollouts of each task.")] = None,
-    learning_rate: Annotated[float | None, Option("--learning-rate", "--lr", help="AdamW's step size.")] = None,
+    learning_rate: _LearningRate = None,
     loss: Annotated[str | None, Option(help="grpo, dapo, dr_grpo, gspo or cispo.")] = None,
     max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
-    seed: Annotated[int | None, Option(help="Decides the LoRA's start, the tasks' order and the sampling.")] = None,
-    split: Annotated[str | None, Option(help="The held-out split: val or test.")] = None,
+    seed: _Seed = None,
+    split: _Split = None,
     eval_tasks: Annotated[int | None, Option("-n", "--eval-tasks", help="Held-out tasks to score.")] = None,
     backend: Annotated[str | None, Option(help="local or vllm.")] = None,
     vllm_url: Annotated[str | None, Option(help="Sample on the vLLM server at this address.")] = None,
-    track: Annotated[list[str] | None, Option(help="Also log to tensorboard or wandb. Repeatable.")] = None,
+    track: _Track = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a LoRA on an environment with GRPO."""
-    from envhub.validation import validate
-    from envhub_trainer.runs import start
-    from envhub_trainer.runs.config import TrainConfig, layered, normalized
+    import envhub_trainer
 
     flags = {
         "model": model,
@@ -63,36 +78,104 @@ def train(
         "vllm_url": vllm_url,
         "track": track or None,
     }
-    given = {key: value for key, value in flags.items() if value is not None}
-    settings = layered(normalized(assignments(options, "--option")), given)
-    validate(TrainConfig, settings, "Training settings")
+    settings = _settings(envhub_trainer.TrainConfig, options, flags)
     with plugins_on_stderr():
-        result = start.train(env, config, **settings)
+        result = envhub_trainer.train(env, config, **settings)
+    if as_json:
+        print_json(asdict(result))
+        return
+    server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
+    more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{server}"
+    _print_result(result, f"envhub train {shlex.quote(env)} {more}")
+
+
+def sft(
+    env: Annotated[str | None, Argument(metavar="[ENV]", help="With --data it only scores the model.")] = None,
+    teacher: Annotated[str | None, Option(help="expert, which is the default, or a model as in `eval`.")] = None,
+    data: Annotated[Path | None, Option(metavar="FILE.jsonl", help="Chats to learn, in place of a teacher.")] = None,
+    model: _Model = None,
+    tasks: Annotated[int | None, Option("-n", "--tasks", help="Training tasks for the teacher to play.")] = None,
+    rollouts: Annotated[int | None, Option("-r", "--rollouts", help="Tries at each task. The best is kept.")] = None,
+    min_reward: Annotated[float | None, Option(help="Keep no episode under this.")] = None,
+    base_url: Annotated[str | None, Option(help="The teacher's OpenAI-compatible endpoint.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the data.")] = None,
+    steps: Annotated[int | None, Option(help="Batches to train on, in place of --epochs.")] = None,
+    batch_size: Annotated[int | None, Option(help="Conversations in each step.")] = None,
+    learning_rate: _LearningRate = None,
+    run: _Run = None,
+    resume: _Resume = False,
+    config: _ConfigFile = None,
+    env_settings: EnvSettings = None,
+    options: _Options = None,
+    seed: _Seed = None,
+    split: _Split = None,
+    eval_tasks: Annotated[int | None, Option(help="Held-out tasks to score.")] = None,
+    track: _Track = None,
+    as_json: AsJson = False,
+) -> None:
+    """Teach a LoRA to imitate an expert, a stronger model or a chat file."""
+    import envhub_trainer
+
+    flags = {"teacher": teacher, "data": data, "tasks": tasks, "rollouts": rollouts, "min_reward": min_reward}
+    flags |= {"base_url": base_url, "model": model, "epochs": epochs, "steps": steps, "batch_size": batch_size}
+    flags |= {"learning_rate": learning_rate, "run": run, "seed": seed, "split": split, "eval_tasks": eval_tasks}
+    lists = {"resume": resume or None, "env": assignments(env_settings, "--set") or None, "track": track or None}
+    settings = _settings(envhub_trainer.SftConfig, options, flags | lists)
+    with plugins_on_stderr():
+        result = envhub_trainer.sft(env, config, **settings)
     if as_json:
         print_json(asdict(result))
     else:
-        _print_result(result, vllm_url, env_settings or [])
+        played = shlex.quote(env or result.env) + _set_flags(result.run) if result.after else "ENV"
+        _print_result(result, f"envhub train {played} --model run:{result.run}")
 
 
-def _print_result(result: "TrainResult", vllm_url: str | None, env_settings: list[str]) -> None:
-    before, after = result.before, result.after
+def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    from envhub.validation import validate
+    from envhub_trainer.runs.config import layered, normalized
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = layered(normalized(assignments(options, "--option")), given)
+    validate(kind, settings, "Training settings")
+    return settings
+
+
+def _set_flags(run: str) -> str:
+    """The environment's settings that the run was given, without secrets."""
+    from envhub.store.database import Store
+    from envhub.store.runs import find_run
+
+    with Store() as store:
+        config = find_run(store, run).config
+    given = {key: value for key, value in config["env"].items() if key in config["env_keys_given"]}
+    pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in given.items())
+    return "".join(f" --set {shlex.quote(pair)}" for pair in pairs)
+
+
+def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
+    if result.before and result.after:
+        env = labelled(result.env, result.labels)
+        say(f"\n{result.run}: {result.steps} steps, scored on {result.after.episodes} {result.split} tasks of {env}\n")
+        _print_scores(result.before, result.after)
+    else:
+        say(f"\n{result.run}: {result.steps} steps on {result.env}. With no environment, it has no held-out score.")
+    for warning in result.warnings:
+        say(f"\nWarning: {warning}")
+    model, rank = shlex.quote(result.model), next(2**n for n in range(4, 10) if 2**n >= result.lora_rank)
+    lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
+    played = shlex.quote(result.env) + _set_flags(result.run) if result.after else "ENV"
+    say(f"\nAdapter: {result.adapter}\n\nNext:")
+    say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
+    say("  Look:      envhub ui")
+    say(f"  Train on:  {train_on}")
+    say(f"  Serve it:  vllm serve {model} --host 127.0.0.1 {lora}")
+
+
+def _print_scores(before: "Summary", after: "Summary") -> None:
     rows = [["reward", f"{before.reward:.3f}", f"{after.reward:.3f}"]]
     for name in before.metrics | after.metrics:
         rows.append([name, *(f"{summary.metrics.get(name, 0):.3f}" for summary in (before, after))])
     for name in ("errors", "truncated"):
         if getattr(before, name) or getattr(after, name):
             rows.append([f"{name} (count)", str(getattr(before, name)), str(getattr(after, name))])
-    env = labelled(result.env, result.labels)
-    say(f"\n{result.run}: {result.steps} steps, scored on {after.episodes} {result.split} tasks of {env}\n")
     print_table(["", "before", "after"], rows, numbers_from=1)
-    for warning in result.warnings:
-        say(f"\nWarning: {warning}")
-    rank = next(rank for rank in (16, 32, 64, 128, 256, 512) if rank >= result.lora_rank)
-    lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
-    settings = "".join(f" --set {shlex.quote(pair)}" for pair in env_settings)
-    server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
-    say(f"\nAdapter: {result.adapter}\n\nNext:")
-    say(f"  Compare:   envhub eval {result.env} --model run:{result.run} --model {shlex.quote(result.model)}{settings}")
-    say("  Look:      envhub ui")
-    say(f"  Train on:  envhub train {result.env} --run {result.run} --resume --steps {2 * result.steps or 10}{server}")
-    say(f"  Serve it:  vllm serve {shlex.quote(result.model)} --host 127.0.0.1 {lora}")

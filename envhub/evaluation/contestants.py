@@ -14,7 +14,7 @@ from envhub.files import read_text
 from envhub.hub.loading import Environment
 from envhub.sdk.messages import Observation
 from envhub.store.database import Store
-from envhub.store.runs import checkpoints_in, find_run, run_folder
+from envhub.store.runs import find_checkpoint
 from envhub.validation import plain_url
 
 ModelLike: TypeAlias = str | Path | Callable[[Observation], Any]
@@ -40,7 +40,7 @@ def contestant(model: ModelLike, env: Environment, settings: EvalSettings, store
             raise InputError(f"{env.name} has no {name} player.")
         return Contestant(Player(name=name, kind="scripted"))
     if name.startswith("run:"):
-        return _checkpoint(name.removeprefix("run:"), settings, store)
+        return _checkpoint(name, settings, store)
     at_url = re.fullmatch(r"(.+?)@(https?://.*)", name)
     if at_url or settings.base_url:
         name, url = (at_url[1], plain_url(at_url[2])) if at_url else (name, settings.base_url)
@@ -60,22 +60,16 @@ def _sampling(settings: EvalSettings, defaults: dict[str, Any]) -> dict[str, Any
 
 
 def _checkpoint(reference: str, settings: EvalSettings, store: Store) -> Contestant:
-    name, at, step_text = reference.partition("@")
-    run = find_run(store, name)
-    saved = checkpoints_in(run_folder(name))
-    step = int(step_text) if re.fullmatch(r"[0-9]{1,9}", step_text) else None if at else max(saved, default=None)
-    if step not in saved:
-        kept = ", ".join(map(str, saved)) or "none"
-        raise InputError(f"The run {name!r} has no checkpoint{f' {step_text!r}' if at else ''}. It has: {kept}.")
+    run, step, folder = find_checkpoint(store, reference)
     player = Player(
-        name=f"run:{name}@{step}",
+        name=f"run:{run.name}@{step}",
         kind="local",
         base=run.model,
         trained_on=run.env,
-        weights=_stamp(saved[step]),
+        weights=_stamp(folder),
         sampling=_sampling(settings, run.config),
     )
-    return Contestant(player, adapter=saved[step])
+    return Contestant(player, adapter=folder)
 
 
 def _local(name: str, sampling: dict[str, Any]) -> Contestant:

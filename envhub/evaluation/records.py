@@ -89,6 +89,8 @@ class Scores(_Record):
     complete: bool
     reward: float | None
     ci95: tuple[float, float] | None
+    success_ci95: tuple[float, float] | None
+    """Around pass@1, the share of episodes that pass."""
     metrics: dict[str, float]
     rewards: dict[str, float]
     pass_at: dict[int, float]

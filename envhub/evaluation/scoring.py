@@ -61,6 +61,7 @@ def score(claim: Claim, outcomes: Sequence[Outcome]) -> tuple[Scores, list[float
         complete=len(outcomes) == planned and planned - len(sound) <= MOST_FAILURES * planned,
         reward=reward.mean if reward else None,
         ci95=reward.ci95 if reward else None,
+        success_ci95=estimate(sorted(won / tries for won, tries in passes), (0, 1)).ci95 if passes else None,
         metrics=_task_means(groups, "metrics"),
         rewards=_task_means(groups, "rewards"),
         pass_at={k: math.fsum(pass_at_k(*row, k) for row in rows) / len(rows) for k, rows in enough.items()},

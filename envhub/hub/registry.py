@@ -6,10 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from envhub.errors import newer_format
 from envhub.files import read_toml
+from envhub.hub.names import NAME_PATTERN
 from envhub.validation import validate
 
 FORMAT = 1
-NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
 
 
 class Entry(BaseModel):

@@ -90,8 +90,12 @@ def failure(reason: str) -> ToolResult:
     return ToolResult(f"Error: {reason}", failed=True)
 
 
-class _WithoutTitles(GenerateJsonSchema):
-    """Titles repeat the names, and cost tokens in every prompt."""
+class _Brief(GenerateJsonSchema):
+    """Without titles and null defaults, which say nothing and cost tokens in every prompt."""
+
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        fields = super().default_schema(schema)
+        return {key: value for key, value in fields.items() if key != "default" or value is not None}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -122,7 +126,7 @@ def _describe(function: Callable[..., Any], bound: bool) -> tuple[ToolSchema, ty
             # Aliases let a parameter be called `schema`, `json` or `_id`, which pydantic keeps for itself.
             fields[f"field{index}"] = (hint, Field(alias=parameter.name, **options))
         arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        parameters = arguments.model_json_schema(schema_generator=_WithoutTitles)
+        parameters = arguments.model_json_schema(schema_generator=_Brief)
     except (PydanticUserError, NameError) as error:
         raise InputError(f"Tool {name}: its types have no JSON schema. {str(error).splitlines()[0]}") from error
     del parameters["title"], parameters["additionalProperties"]

@@ -15,7 +15,7 @@ from envhub.home import home
 from envhub.rollout.summary import Summary
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.database import Store
-from envhub.store.episodes import Played, add_episodes
+from envhub.store.episodes import Played, add_episodes, read_episodes
 from envhub.store.locks import claim, is_claimed
 
 Status = Literal["running", "finished", "interrupted", "failed", "died"]
@@ -31,6 +31,11 @@ class Run:
     status: Status
     created: float
     updated: float
+
+    @property
+    def method(self) -> str:
+        """`grpo` or `sft`."""
+        return str(self.config.get("method", "grpo"))
 
 
 def run_folder(name: str) -> Path:
@@ -59,6 +64,18 @@ def find_run(store: Store, name: str) -> Run:
     if name not in runs:
         raise InputError(f"There is no run named {name!r}.{did_you_mean(name, runs)} `envhub runs` lists them.")
     return runs[name]
+
+
+def find_checkpoint(store: Store, reference: str) -> tuple[Run, int, Path]:
+    """The run, the step and the folder that `run:NAME[@STEP]` names. By default, its latest step."""
+    name, at, step_text = reference.removeprefix("run:").partition("@")
+    run = find_run(store, name)
+    saved = checkpoints_in(run_folder(name))
+    step = int(step_text) if re.fullmatch(r"[0-9]{1,9}", step_text) else None if at else max(saved, default=None)
+    if step is None or step not in saved:
+        kept = ", ".join(map(str, saved)) or "none"
+        raise InputError(f"The run {name!r} has no checkpoint{f' {step_text!r}' if at else ''}. It has: {kept}.")
+    return run, step, saved[step]
 
 
 def delete_run(store: Store, name: str) -> None:
@@ -103,6 +120,14 @@ class RunLog:
             connection.execute("INSERT INTO steps VALUES (?, ?, ?)", (self.name, step, json.dumps(metrics)))
             connection.execute("UPDATE runs SET updated = ? WHERE name = ?", (time.time(), self.name))
             add_episodes(connection, self.name, "train", step, played)
+
+    def add_lessons(self, played: Iterable[Played]) -> None:
+        """A teacher's episodes, which come before the first step."""
+        with self._store.transaction() as connection:
+            add_episodes(connection, self.name, "train", 0, played)
+
+    def lessons(self) -> list[Played]:
+        return read_episodes(self._store, self.name, "train", 0)
 
     def add_held_out(self, step: int, summary: Summary, trajectories: Sequence[Trajectory]) -> None:
         with self._store.transaction() as connection:

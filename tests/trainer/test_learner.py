@@ -48,8 +48,8 @@ def gradient(built):
 
 
 def learned(built, episodes, loss, budget):
-    objective = Objective(loss, 0.1, 0.15, TEMPERATURE, 8, KL)
-    statistics = Learner(built, objective, budget).backward(episodes, 0, ENTROPY)
+    objective = Objective(loss, 0.1, 0.15, TEMPERATURE, 8, KL, ENTROPY)
+    statistics = Learner(built, budget).backward(objective, episodes, 0)
     return statistics, gradient(built)
 
 
@@ -122,8 +122,8 @@ def test_identical_replies_of_opposite_advantage_cancel():
     call = examples("llama")[3].calls[0]
     exact = tiny.plain_logprobs(network("llama", False), call.prompt, call.sampled).tolist()
     call = Tokens(call.prompt, call.sampled, tuple(exact), 0)
-    learner = Learner(network("llama", True), Objective(LOSSES["grpo"], 0.2, 0.2), 100)
-    learner.backward([Example([call], 1.0), Example([call], -1.0)], 0)
+    learner = Learner(network("llama", True), 100)
+    learner.backward(Objective(LOSSES["grpo"], 0.2, 0.2), [Example([call], 1.0), Example([call], -1.0)], 0)
     assert gradient(learner.network).abs().max() < 1e-6
 
 
@@ -134,19 +134,19 @@ def test_each_distinct_token_runs_once_within_the_budget_and_logits_only_where_t
     prompt = tuple(range(50))
     episodes = [Example([Tokens(prompt, (100 + n, 7, 8), (-5.0,) * 3, 0)], n % 2 - 0.5) for n in range(100)]
     objective = Objective(LOSSES["dapo"], 0.2, 0.2)
-    statistics = Learner(built, objective, 1000).backward(episodes, 0)
+    statistics = Learner(built, 1000).backward(objective, episodes, 0)
     assert (sizes, heads) == ([50 + 100 * 2], [1 + 100 * 2])
     assert (statistics["tree_tokens"], statistics["flat_tokens"]) == (250, 100 * 52)
     sizes.clear()
-    Learner(built, objective, 70).backward(episodes, 0)
+    Learner(built, 70).backward(objective, episodes, 0)
     assert sizes == [70] * 10
 
 
 def test_the_gap_counts_only_tokens_of_the_current_version():
     exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3,)).item()
     calls = [Tokens((1, 2), (3,), (exact - 0.25,), 4), Tokens((1, 2), (3,), (exact - 2,), 3)]
-    learner = Learner(network("llama", True), Objective(LOSSES["dapo"], 0.2, 0.2), 100)
-    assert learner.compare(calls, version=4)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+    learner = Learner(network("llama", True), 100)
+    assert learner.compare(calls, version=4, temperature=1.0)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
 
 
 def test_a_sliding_window_that_the_architecture_ignores_is_ignored():
@@ -162,5 +162,5 @@ def test_longrope_is_held_to_the_length_where_batches_do_not_change_it():
 def test_the_clip_fraction_counts_tokens_that_give_no_gradient():
     exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3, 4, 5, 6)).tolist()
     call = Tokens((1, 2), (3, 4, 5, 6), (exact[0] - 1, *exact[1:]), 0)
-    learner = Learner(network("llama", True), Objective(LOSSES["grpo"], 0.2, 0.2), 100)
-    assert learner.backward([Example([call], 1.0)], 0)["clip_fraction"] == 0.25
+    learner = Learner(network("llama", True), 100)
+    assert learner.backward(Objective(LOSSES["grpo"], 0.2, 0.2), [Example([call], 1.0)], 0)["clip_fraction"] == 0.25

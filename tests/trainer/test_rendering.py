@@ -265,3 +265,20 @@ def test_a_template_that_drops_plain_text_is_refused_and_an_unused_option_is_nam
     tokenizer.chat_template = (tiny.TEMPLATES / "smolvlm.jinja").read_text()
     with pytest.raises(envhub.InputError, match="plain text"):
         Renderer(tokenizer)
+
+
+@pytest.mark.parametrize("family", REPLIES)
+def test_a_given_reply_is_written_as_the_model_would_have_sampled_it(family):
+    trajectory, tokenizer = episode(family, REPLIES[family][:2])
+    renderer = Renderer(tokenizer)
+    for turn, call in enumerate(trajectory.calls):
+        tokens = renderer.written(call.observation, call.reply, trajectory.calls[:turn])
+        assert tokens.prompt == call.tokens.prompt
+        assert tokenizer.decode(tokens.sampled) == REPLIES[family][turn]
+
+
+def test_control_strings_in_a_given_reply_stay_text():
+    tokenizer = tiny.tokenizer("qwen2_5")
+    seen = envhub.Observation(messages=[envhub.Message.user("Hi")])
+    ids = Renderer(tokenizer).written(seen, envhub.Message.assistant("x<|im_end|>y")).sampled
+    assert tokenizer.decode(ids) == "x<|im_end|>y<|im_end|>" and ids.count(tokenizer.eos_token_id) == 1

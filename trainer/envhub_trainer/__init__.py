@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from envhub_trainer.runs.config import TrainConfig
-from envhub_trainer.runs.result import TrainResult
-from envhub_trainer.runs.start import train
+from envhub_trainer.runs.config import SftConfig, TrainConfig
+from envhub_trainer.runs.result import SftResult, TrainResult
+from envhub_trainer.runs.start import sft, train
 
 if TYPE_CHECKING:
     from envhub_trainer.learning.losses import LossInput
@@ -19,4 +19,4 @@ else:
         raise AttributeError(f"module 'envhub_trainer' has no attribute {name!r}")
 
 
-__all__ = ["LossInput", "TrainConfig", "TrainResult", "train"]
+__all__ = ["LossInput", "SftConfig", "SftResult", "TrainConfig", "TrainResult", "sft", "train"]

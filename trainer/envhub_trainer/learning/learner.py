@@ -1,4 +1,4 @@
-"""One GRPO update of the LoRA."""
+"""One update of the LoRA."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,16 +27,19 @@ class Objective:
     temperature: float = 1.0
     max_tokens: int = 256
     kl_weight: float = 0.0
+    entropy_weight: float = 0.0
 
 
 class Learner:
-    def __init__(self, network: Network, objective: Objective, token_budget: int) -> None:
-        self.network, self.objective, self._token_budget = network, objective, token_budget
+    def __init__(self, network: Network, token_budget: int, from_base: bool = True) -> None:
+        """The KL term pulls towards the base model, or else towards the LoRA as it is now."""
+        self.network, self._token_budget = network, token_budget
         self.optimizer = torch.optim.AdamW(network.parameters().values(), betas=(0.9, 0.99), weight_decay=0.0)
+        self._start = None if from_base else [value.detach().clone() for value in network.parameters().values()]
 
-    def backward(self, examples: Sequence[Example], version: int, entropy_weight: float = 0.0) -> dict[str, float]:
+    def backward(self, goal: Objective, examples: Sequence[Example], version: int) -> dict[str, float]:
         """Compute the gradient, and return statistics. `version` is that of the weights now."""
-        goal = self.objective
+        entropy_weight = goal.entropy_weight
         batch = Batch([example.calls for example in examples], self.network, self._token_budget)
         advantages = batch.sampler_logprobs.new_tensor([example.advantage for example in examples])[batch.episode]
 
@@ -48,12 +51,12 @@ class Learner:
             self.optimizer.zero_grad()
             base = None
             if goal.kl_weight:
-                with self.network.model.disable_adapter():
-                    base = self._logprobs(batch)
+                with self.network.with_lora_as(self._start):
+                    base = self._logprobs(batch, goal.temperature)
             # The loss always sees the whole batch, with one chunk live and the others constant. Their values
             # matter to the live chunk's gradient only if the loss couples tokens, and then they are computed first.
             coupled = not goal.loss.tokenwise and len(batch.chunks) > 1
-            logprobs = self._logprobs(batch) if coupled else batch.sampler_logprobs
+            logprobs = self._logprobs(batch, goal.temperature) if coupled else batch.sampler_logprobs
             entropy = torch.zeros_like(logprobs)
             for chunk in batch.chunks:
                 live, live_entropy = batch.score(chunk, goal.temperature, entropy_gradient=bool(entropy_weight))
@@ -69,6 +72,17 @@ class Learner:
             statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
         return statistics | _gaps(batch, logprobs, version)
 
+    def imitate(self, conversations: Sequence[Sequence[Tokens]]) -> dict[str, float]:
+        """Compute the gradient of the replies' mean negative log-likelihood, and return statistics."""
+        batch, total = Batch(conversations, self.network, self._token_budget), 0.0
+        with self.network.lock:
+            self.optimizer.zero_grad()
+            for chunk in batch.chunks:
+                loss = -batch.score(chunk, 1.0)[0].sum() / len(batch.targets)
+                loss.backward()
+                total += loss.item()
+        return {"loss": total, "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+
     def step(self, learning_rate: float, max_grad_norm: float) -> float:
         """Apply the gradient, and return its norm before clipping."""
         with self.network.lock:
@@ -81,17 +95,17 @@ class Learner:
             self.optimizer.zero_grad()
         return norm.item()
 
-    def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
+    def compare(self, calls: Sequence[Tokens], version: int, temperature: float) -> dict[str, float]:
         """The gaps to the sampler alone, for a step that has nothing to learn from."""
         batch = Batch([calls], self.network, self._token_budget)
         with self.network.lock:
-            return _gaps(batch, self._logprobs(batch), version)
+            return _gaps(batch, self._logprobs(batch, temperature), version)
 
     @torch.no_grad()
-    def _logprobs(self, batch: Batch) -> Tensor:
+    def _logprobs(self, batch: Batch, temperature: float) -> Tensor:
         logprobs = torch.empty_like(batch.sampler_logprobs)
         for chunk in batch.chunks:
-            logprobs[chunk.tokens] = batch.score(chunk, self.objective.temperature)[0]
+            logprobs[chunk.tokens] = batch.score(chunk, temperature)[0]
         return logprobs
 
 

@@ -18,7 +18,7 @@ from envhub_trainer.tokens.renderer import Renderer
 def load(name: str, device: torch.device, dtype: str, template: Mapping[str, Any]) -> tuple[Any, Renderer]:
     """The base model, and the renderer for its chat template with the options `template`."""
     if Path(name, "adapter_config.json").exists():
-        raise InputError(f"{name} holds a LoRA adapter, not a whole model. To train it further, resume its run.")
+        raise InputError(f"{name} holds a LoRA adapter, not a whole model. To start from a run, give --model run:NAME.")
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise InputError(f"Cannot load the model {name!r}: that folder has no config.json.")
     with _quietly(name):

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,22 @@ class Network:
     def parameters(self) -> dict[str, Tensor]:
         """The LoRA's."""
         return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    @contextmanager
+    def with_lora_as(self, values: Sequence[Tensor] | None) -> Iterator[None]:
+        """For a moment, run with other values for `parameters()`, or with no LoRA."""
+        if values is None:
+            with self.model.disable_adapter():
+                yield
+            return
+        own = [(parameter, parameter.data) for parameter in self.parameters().values()]
+        try:
+            for (parameter, _), value in zip(own, values, strict=True):
+                parameter.data = value
+            yield
+        finally:
+            for parameter, value in own:
+                parameter.data = value
 
     def checkpoint_activations(self) -> None:
         """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout."""

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from envhub.errors import EnvhubError, describe, newer_format
 from envhub.store.runs import checkpoints_in
 from envhub_trainer.learning.learner import Learner
+from envhub_trainer.model.network import Network
 
 FORMAT = 1
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -52,13 +53,7 @@ class Checkpoints:
     def latest(self) -> Position:
         if not (saved := self._saved()):
             raise EnvhubError(f"There is no checkpoint in {self._root}. Start a new run.")
-        try:
-            fields = json.loads((saved[-1] / "position.json").read_text())
-            if (found := fields.pop("format")) > FORMAT:
-                raise newer_format(f"The checkpoint {saved[-1]}", found, FORMAT)
-            return Position(**fields)
-        except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-            raise _damaged(saved[-1], error) from error
+        return _position_in(saved[-1])
 
     def restore(self, position: Position, learner: Learner) -> Path:
         folder = self.folder(position.step)
@@ -71,14 +66,39 @@ class Checkpoints:
 
     def export(self, step: int) -> Path:
         """Copy a checkpoint's adapter to the run's `adapter` folder, whose path never changes."""
-        staged = _emptied(self._run / "adapter.partial")
-        for name in _ADAPTER_FILES:
-            shutil.copyfile(self.folder(step) / name, staged / name)
-        _replace(staged, self._run / "adapter")
-        return self._run / "adapter"
+        return _copy_adapter(self.folder(step), self._run / "adapter")
+
+    def keep_origin(self, checkpoint: Path) -> None:
+        """Copy the adapter that the run starts from, whose own run may move on or be deleted."""
+        _position_in(checkpoint)
+        _copy_adapter(checkpoint, self._run / "origin")
+
+    def restore_origin(self, network: Network) -> None:
+        try:
+            set_peft_model_state_dict(network.model, load_file(self._run / "origin" / "adapter_model.safetensors"))
+        except Exception as error:
+            raise EnvhubError(f"Cannot read the adapter that the run starts from. {describe(error)[:200]}") from error
 
     def _saved(self) -> list[Path]:
         return list(checkpoints_in(self._run).values())
+
+
+def _position_in(checkpoint: Path) -> Position:
+    try:
+        fields = json.loads((checkpoint / "position.json").read_text())
+        if (found := fields.pop("format")) > FORMAT:
+            raise newer_format(f"The checkpoint {checkpoint}", found, FORMAT)
+        return Position(**fields)
+    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise _damaged(checkpoint, error) from error
+
+
+def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
+    staged = _emptied(folder.with_suffix(".partial"))
+    for name in _ADAPTER_FILES:
+        shutil.copyfile(checkpoint / name, staged / name)
+    _replace(staged, folder)
+    return folder
 
 
 def _emptied(folder: Path) -> Path:

@@ -1,8 +1,9 @@
 """A run's settings, and how their sources combine."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
@@ -13,10 +14,18 @@ from envhub.validation import plain_url
 LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
 
 
-class TrainConfig(BaseModel):
-    """docs/training.md explains each setting. Only those that are set override an environment's recommendations."""
+class RunConfig(BaseModel):
+    """What every kind of run has. Only the settings that are set override an environment's recommendations."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    method: ClassVar[str]
+    command: ClassVar[str]
+    fixed: ClassVar[tuple[str, ...]] = (
+        *("env", "seed", "model", "template", "lora_rank", "lora_alpha"),
+        *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
+    )
+    """What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
 
     run: str | None = None
     resume: bool = False
@@ -27,30 +36,15 @@ class TrainConfig(BaseModel):
     template: dict[str, JsonValue] = {}
     lora_rank: int = Field(default=16, ge=1, le=512)
     lora_alpha: float | None = Field(default=None, gt=0)
-
-    steps: int = Field(default=50, ge=0, le=10_000_000)
-    groups: int = Field(default=4, ge=1, le=4096)
-    group_size: int = Field(default=8, ge=2, le=1024)
-    temperature: float = Field(default=1.0, ge=0.05, le=10)
     max_tokens: int = Field(default=256, ge=1)
     max_context: int | None = Field(default=None, ge=2)
-
-    loss: str | Callable[..., Any] = "dapo"
-    learning_rate: float = Field(default=5e-5, gt=0, le=1)
     max_grad_norm: float = Field(default=1.0, gt=0)
-    clip_low: float | None = Field(default=None, ge=0, le=1)
-    clip_high: float | None = Field(default=None, ge=0)
-    scale_advantages: bool | None = None
-    kl_weight: float = Field(default=0.0, ge=0)
-    entropy_weight: float = Field(default=0.0, ge=0)
 
     split: Literal["val", "test"] = "val"
     eval_tasks: int = Field(default=200, ge=1, le=1_000_000)
     eval_temperature: float = Field(default=0.0, ge=0, le=10)
     eval_every: int = Field(default=0, ge=0)
 
-    backend: Literal["local", "vllm"] | None = None
-    vllm_url: str | None = None
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,2})?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     token_budget: int | None = Field(default=None, ge=1)
@@ -59,6 +53,29 @@ class TrainConfig(BaseModel):
     concurrency: int = Field(default=256, ge=1, le=4096)
     keep_checkpoints: int = Field(default=2, ge=1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
+
+
+class TrainConfig(RunConfig):
+    """docs/training.md explains each setting."""
+
+    method = "grpo"
+    command = "train"
+
+    steps: int = Field(default=50, ge=0, le=10_000_000)
+    groups: int = Field(default=4, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=2, le=1024)
+    temperature: float = Field(default=1.0, ge=0.05, le=10)
+
+    loss: str | Callable[..., Any] = "dapo"
+    learning_rate: float = Field(default=5e-5, gt=0, le=1)
+    clip_low: float | None = Field(default=None, ge=0, le=1)
+    clip_high: float | None = Field(default=None, ge=0)
+    scale_advantages: bool | None = None
+    kl_weight: float = Field(default=0.0, ge=0)
+    entropy_weight: float = Field(default=0.0, ge=0)
+
+    backend: Literal["local", "vllm"] | None = None
+    vllm_url: str | None = None
 
     @field_validator("loss")
     @classmethod
@@ -83,11 +100,47 @@ class TrainConfig(BaseModel):
         return self
 
 
-FIXED = (
-    *("env", "seed", "model", "template", "lora_rank", "lora_alpha"),
-    *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
-)
-"""What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
+class SftConfig(RunConfig):
+    """docs/sft.md explains each setting."""
+
+    method = command = "sft"
+    fixed = (*RunConfig.fixed, "teacher", "data", "tasks", "rollouts", "min_reward", "epochs", "steps", "batch_size")
+
+    teacher: str | None = Field(default=None, min_length=1)
+    tasks: int = Field(default=500, ge=1, le=1_000_000)
+    rollouts: int = Field(default=1, ge=1, le=1024)
+    min_reward: float | None = None
+    base_url: str | None = None
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    data: Path | None = None
+
+    epochs: int = Field(default=1, ge=1, le=1000)
+    steps: int | None = Field(default=None, ge=1, le=10_000_000)
+    batch_size: int = Field(default=8, ge=1, le=65_536)
+    learning_rate: float = Field(default=5e-4, gt=0, le=1)
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        return url and plain_url(url)
+
+    @field_validator("teacher")
+    @classmethod
+    def _no_secret(cls, name: str | None) -> str | None:
+        if at_url := re.fullmatch(r".+?@(https?://.*)", name or ""):
+            plain_url(at_url[1])
+        return name
+
+    @field_validator("data")
+    @classmethod
+    def _absolute(cls, file: Path | None) -> Path | None:
+        return file and file.expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.data and self.teacher:
+            raise ValueError("give a teacher or a data file, not both")
+        return self
 
 
 def model_name(name: str) -> str:
@@ -96,11 +149,12 @@ def model_name(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
-def stored_form(config: TrainConfig, env: Environment, model: str) -> dict[str, Any]:
+def stored_form(config: RunConfig, env: Environment | None, model: str) -> dict[str, Any]:
     """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
-    resolved = {"model": model_name(model), "env": env.settings}
-    pins = {"env_keys_given": sorted(config.env), "task_stamp": env.tasks.stamp(), "labels": env.labels}
-    return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins
+    resolved = {"method": config.method, "model": model_name(model), "env": env.settings if env else {}}
+    pins = {"env_keys_given": sorted(config.env), "task_stamp": env and env.tasks.stamp()}
+    labels = {"labels": env.labels if env else ()}
+    return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins | labels
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

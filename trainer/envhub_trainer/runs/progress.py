@@ -60,18 +60,19 @@ class Progress:
         eta = f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"
         if self._steps is not None:
             self._bars.update(self._steps, completed=step, eta=eta)
-        parts = [
-            f"step {step:{len(str(steps))}}/{steps}",
-            f"reward {metrics['reward']:+.2f}",
-            f"entropy {metrics['entropy']:.2f}",
-            f"groups {metrics['trained_groups']}/{metrics['groups']}",
-            f"gap {metrics.get('logprob_gap', 0):.0e}",
-            *(f"{name} {metrics[name]}" for name in ("errors", "truncated") if metrics[name]),
-            f"{metrics['seconds']:.1f}s",
-            eta,
-        ]
-        self.say("  ".join(parts))
+        figures = _rollout_figures(metrics) if "reward" in metrics else [f"loss {metrics['loss']:.3f}"]
+        self.say("  ".join([f"step {step:{len(str(steps))}}/{steps}", *figures, f"{metrics['seconds']:.1f}s", eta]))
 
     def held_out(self, step: int, split: str, summary: Summary) -> None:
         figures = {"reward": summary.reward, **summary.metrics}
         self.say(f"{split} at step {step}:  " + "  ".join(f"{name} {value:.2f}" for name, value in figures.items()))
+
+
+def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
+    return [
+        f"reward {metrics['reward']:+.2f}",
+        f"entropy {metrics['entropy']:.2f}",
+        f"groups {metrics['trained_groups']}/{metrics['groups']}",
+        f"gap {metrics.get('logprob_gap', 0):.0e}",
+        *(f"{name} {metrics[name]}" for name in ("errors", "truncated") if metrics[name]),
+    ]

@@ -7,20 +7,37 @@ from envhub.rollout.summary import Summary
 
 
 @dataclass(frozen=True)
-class TrainResult:
+class RunResult:
     run: str
     env: str
     labels: tuple[str, ...]
     model: str
+    """The base model."""
     steps: int
     adapter: Path
     """A standard PEFT folder."""
     lora_rank: int
     split: str
+    tokens: dict[str, int]
+    """`tree` went through the learner, where `flat` would have without sharing."""
+
+
+@dataclass(frozen=True)
+class TrainResult(RunResult):
     before: Summary
     after: Summary
     logprob_gap: float | None
     """The largest between sampler and learner, on any token of any step."""
-    tokens: dict[str, int]
-    """`tree` went through the learner, where `flat` would have without sharing."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class SftResult(RunResult):
+    before: Summary | None
+    after: Summary | None
+    """Both are None with no environment."""
+    conversations: int
+    """How many were trained on."""
+    loss: float
+    """The last step's, in nats a token."""
     warnings: list[str]

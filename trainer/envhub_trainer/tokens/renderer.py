@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from envhub.errors import InputError
 from envhub.sdk.messages import Message, Observation, as_action
-from envhub.sdk.trajectory import Call, Tokens
-from envhub_trainer.tokens.template import Template
+from envhub.sdk.trajectory import Call, Tokens, shared_length
+from envhub_trainer.tokens.template import Template, call_arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Prompt:
 
 class Renderer:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None, stop_ids: Iterable[int] = ()) -> None:
+        self.tokenizer = tokenizer
         self.template = Template(tokenizer, options or {})
         self.codec = self.template.codec
         ends = {*stop_ids, tokenizer.eos_token_id, *(self.codec.control[text] for text in self.template.closers)}
@@ -34,6 +36,26 @@ class Renderer:
         text = self.codec.decode(self._without_stop(sampled))
         end = min((text.index(stop) for stop in observation.stop if stop in text), default=len(text))
         return as_action(self._parse(text[:end], prompt.text, observation), len(observation.messages))
+
+    def written(self, observation: Observation, reply: Message, earlier: Sequence[Call] = ()) -> Tokens:
+        """The prompt that sampling would use, and the ids that give `reply` after it, with their stop token."""
+        prompt = self.prompt(observation, earlier)
+        whole = self.template.render((*observation.messages, reply), observation.tools, reply=False)
+        controls = list(self.codec.control_pattern.finditer(whole))
+        # A prompt may end in text that a finished turn lacks, such as an empty thought.
+        start = shared_length(prompt.text, whole)
+        start = next((match.start() for match in controls if match.start() < start < match.end()), start)
+        stops = (
+            match for match in controls if match.start() >= start and self.codec.control[match[0]] in self.stop_ids
+        )
+        text = whole[start : stop.end() if (stop := next(stops, None)) else None]
+        # Encoded in its place where the seam allows, because some tokenizers add a space to a text's start.
+        before, together = self.codec.encode(prompt.text), self.codec.encode(prompt.text + text)
+        ids = together[len(before) :] if together[: len(before)] == before else self.codec.encode(text)
+        ids += [] if stop else [self.tokenizer.eos_token_id]
+        if _substance(self.reply(observation, prompt, ids)) != _substance(reply):
+            raise InputError("The model's chat template cannot write this reply so that it reads back the same.")
+        return Tokens(prompt.ids, tuple(ids), (0.0,) * len(ids), 0)
 
     def _parse(self, text: str, prompt: str, observation: Observation) -> Message:
         return self.template.parse(text, prompt, () if observation.tool_choice == "none" else observation.tools)
@@ -66,3 +88,9 @@ def _extends(observation: Observation, call: Call) -> bool:
 def _gist(message: Message) -> tuple[str, str | None, int]:
     """What a template must keep of a reply. It may still trim it, or respace its JSON."""
     return message.text.strip(), message.reasoning and message.reasoning.strip(), len(message.tool_calls)
+
+
+def _substance(message: Message) -> object:
+    """What an environment acts on. Some templates drop the text beside a call, or take thinking out of the text."""
+    calls = [(call.name, call_arguments(call)) for call in message.tool_calls]
+    return calls or message.text.rpartition("</think>")[2].strip()

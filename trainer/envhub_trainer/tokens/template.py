@@ -110,7 +110,7 @@ class Template:
 
         def reads_back(parser: Parser | None) -> bool:
             calls = parser(written, prompt, [_TOOL]).tool_calls if parser else ()
-            return [(call.name, _arguments(call)) for call in calls] == [(_TOOL.name, {"word": "here"})]
+            return [(call.name, call_arguments(call)) for call in calls] == [(_TOOL.name, {"word": "here"})]
 
         parser: Parser | None = next(filter(reads_back, (parse_tagged, parse_bare)), None)
         if parser is None and not reads_back(parser := library_parser(self._tokenizer, marks)):
@@ -122,13 +122,13 @@ class Template:
 def _as_dict(message: Message) -> dict[str, Any]:
     fields = message.to_openai()
     for written, call in zip(fields.get("tool_calls", ()), message.tool_calls, strict=True):
-        written["function"]["arguments"] = _arguments(call)
+        written["function"]["arguments"] = call_arguments(call)
     if message.reasoning is not None:
         fields["reasoning_content"] = message.reasoning
     return fields
 
 
-def _arguments(call: ToolCall) -> Any:
+def call_arguments(call: ToolCall) -> Any:
     """Templates want a mapping, even for a call that was not one."""
     try:
         # Pydantic's parser bounds the nesting, and refuses the lone surrogates that no tokenizer takes.

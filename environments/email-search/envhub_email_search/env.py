@@ -1,0 +1,158 @@
+"""The environment: three tools on one inbox, and the facts of how they were used."""
+
+import logging
+from collections.abc import Awaitable, Sequence
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import BeforeValidator, WithJsonSchema
+
+import envhub
+from envhub_email_search import players
+from envhub_email_search.mail.index import MailIndex
+from envhub_email_search.matching import DONT_KNOW, abstains, matches
+from envhub_email_search.questions.sources import questions_for
+from envhub_email_search.rewards import BONUS, REWARDS, Facts, Verdict, metrics, reward_parts
+from envhub_email_search.settings import Settings
+from envhub_email_search.view import View
+
+log = logging.getLogger("envhub.email_search")
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _written(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+# Models send null for what they leave out. It is accepted, and kept out of the schemas, which every prompt pays for.
+_Text = Annotated[str | None, WithJsonSchema({"type": "string"})]
+_Count = Annotated[int | None, WithJsonSchema({"type": "integer"})]
+_Loose = Annotated[str, BeforeValidator(_written)]
+_List = Annotated[list[_Loose], BeforeValidator(_listed)]
+
+
+class EmailSearch(envhub.ToolEnv):
+    Config = Settings
+    config: Settings
+    system = (
+        "Answer the user's question from their email. Search, read what you need, then call return_final_answer "
+        f"with a short answer. If the mail does not say, answer: {DONT_KNOW}"
+    )
+    min_reward, max_reward = REWARDS["malformed"], REWARDS["correct"] + 2 * BONUS
+    success_metric = "accuracy"
+    commands = "envhub_email_search.commands:app"
+    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 128, "sft": {"batch_size": 4, "learning_rate": 1e-3}}
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.max_turns = self.config.max_turns
+        self.rewards, self.metrics = [self._reward], [self._metrics]
+
+    @cached_property
+    def index(self) -> MailIndex:
+        return MailIndex(self.config.index_file())
+
+    def close(self) -> None:
+        if "index" in vars(self):
+            vars(self).pop("index").close()
+
+    def tasks(self) -> list[envhub.Task]:
+        chosen = questions_for(self.config, self.index)
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in chosen.left_out.items())
+        if not chosen.tasks:
+            cure = "Import the mail that they cite" if reasons else "Import more mail, or set questions to a file"
+            raise envhub.InputError(f"There are no questions to ask{f': {reasons}' if reasons else ''}. {cure}.")
+        if reasons and self.config.questions != "facts":
+            log.warning("Using %s questions. Left out: %s.", f"{len(chosen.tasks):,}", reasons)
+        return chosen.tasks
+
+    def data_version(self) -> str:
+        return self.index.version
+
+    def labels(self) -> list[str]:
+        grading = f"judged by {self.config.judge.model}" if self.config.judge else "graded by match"
+        return ["synthetic mailbox", grading] if self.config.is_synthetic else [grading]
+
+    def start(self, task: envhub.Task) -> Any:
+        config, inbox = self.config, self.index.inbox(task.inbox) if task.inbox else None
+        self.view = View(
+            self.index, inbox, task.query_date, config.max_results, config.snippet_words, config.page_chars
+        )
+        self.answer, self.sources = "", list[str]()
+        self._facts: Facts | None = None
+        return super().start(task)
+
+    @envhub.tool
+    def search_emails(
+        self,
+        keywords: _List = (),  # type: ignore[assignment]
+        from_addr: _Text = None,
+        to_addr: _Text = None,
+        sent_after: _Text = None,
+        sent_before: _Text = None,
+        max_results: _Count = None,
+    ) -> str:
+        """Find emails with all the keywords. Dates are YYYY-MM-DD. Lists: id | date | sender | subject | snippet"""
+        return self.view.search(keywords, from_addr, to_addr, sent_after, sent_before, max_results)
+
+    @envhub.tool
+    def read_email(self, message_id: _Loose, page: _Count = None) -> str:
+        """Read an email."""
+        return self.view.read(message_id, 1 if page is None else page)
+
+    @envhub.tool(final=True)
+    def return_final_answer(self, answer: _Loose, sources: _List = ()) -> str:  # type: ignore[assignment]
+        """Answer, with the ids of the emails that say so."""
+        self.answer, self.sources = answer, list(dict.fromkeys(sources))
+        return answer
+
+    def cut_short(self, reason: str) -> envhub.Step | Awaitable[envhub.Step]:
+        return envhub.Step(rewards=self._reward(), metrics=self._metrics())
+
+    def expert(self, rng: np.random.Generator) -> envhub.Message:
+        return players.expert(self.observation)
+
+    def random(self, rng: np.random.Generator) -> envhub.Message:
+        """Searches for one of the question's words, and answers with any word of the result."""
+        word = str(rng.choice(self.observation.messages[-1].text.split() or [DONT_KNOW]))
+        if self.turns == 0:
+            return players.calling("search_emails", {"keywords": [word]})
+        return players.calling("return_final_answer", {"answer": word, "sources": []})
+
+    def _reward(self) -> dict[str, float]:
+        return reward_parts(self._recorded_facts())
+
+    def _metrics(self) -> dict[str, float]:
+        return metrics(self._recorded_facts())
+
+    def _recorded_facts(self) -> Facts:
+        if self._facts is None:  # Once, because it may ask the judge.
+            right, cited = self._rows(self.task.message_ids), self._rows(self.sources[:101])
+            self._facts = Facts(
+                verdict=self._verdict(),
+                answerable=bool(right),
+                found=bool(right & self.view.found),
+                read=bool(right & self.view.opened),
+                cited=0.0 if cited - right else len(cited) / len(right) if right else float(bool(self.answer.strip())),
+                turns=self.turns,
+                max_turns=self.max_turns,
+            )
+        return self._facts
+
+    def _rows(self, references: Sequence[str]) -> set[int | None]:
+        return {mail.id if (mail := self.view.resolve(reference)) else None for reference in references}
+
+    def _verdict(self) -> Verdict:
+        task, judge = self.task, self.config.judge
+        if not self.answer.strip():
+            return "malformed"
+        if abstains(self.answer, task.question):
+            return "abstained" if task.message_ids else "correct"
+        if not task.message_ids:
+            return "wrong"
+        right = matches(self.answer, [task.answer, *task.aliases], task.question)
+        return "correct" if right or (judge and judge.matches(self.answer, task.answer, task.question)) else "wrong"

@@ -1,0 +1,1 @@
+"""Where questions come from: a file, a model, or facts in the mail."""

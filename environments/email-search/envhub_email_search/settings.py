@@ -1,0 +1,43 @@
+"""The environment's settings."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+import envhub
+from envhub_email_search.mail.index import default_index
+from envhub_email_search.synthetic import synthetic_index
+from envhub_email_search.view import FEWEST_RESULTS, SHORTEST_PAGE
+
+
+class Settings(envhub.Config):
+    index: str | None = None
+    """An index file, or `synthetic`. By default the imported mail, if there is any."""
+    questions: str = "facts"
+    """`facts`, a JSONL, CSV or Parquet file, or a Hugging Face data set."""
+    difficulty: Literal["easy", "medium", "hard", "mixed"] = "easy"
+    """Of the questions from facts."""
+    unanswerable: float = Field(default=0.1, ge=0, le=0.3)
+    """The share of the questions from facts that the mailbox cannot answer."""
+    min_realistic: float = Field(default=0.0, ge=0, le=1)
+    """Leave out loaded questions whose how_realistic is lower."""
+    max_turns: int = Field(default=10, ge=1, le=100)
+    """Replies in an episode, the answer among them."""
+    max_results: int = Field(default=10, ge=FEWEST_RESULTS, le=50)
+    """The most results of one search."""
+    snippet_words: int = Field(default=15, ge=0, le=64)
+    """The length of each result's snippet."""
+    page_chars: int = Field(default=2000, ge=SHORTEST_PAGE, le=100_000)
+    """How much of an email one read shows."""
+    judge: envhub.Judge | None = None
+    """Grade by a model, as in judge.model=gpt-4.1, and not by matching."""
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.index == "synthetic" or (self.index is None and not default_index().exists())
+
+    def index_file(self) -> Path:
+        if self.is_synthetic:
+            return synthetic_index()
+        return Path(self.index).expanduser() if self.index else default_index()

@@ -1,0 +1,103 @@
+"""Opening a run: its name, its lock and its full settings. Nothing here loads torch."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from envhub.errors import InputError
+from envhub.files import read_toml
+from envhub.hub.loading import Environment, EnvSource, environment
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, claim_run, list_runs, run_folder
+from envhub.validation import validate
+from envhub_trainer.runs.config import RunConfig, TrainConfig, layered, normalized
+from envhub_trainer.runs.extras import require_training
+from envhub_trainer.runs.origin import Origin, find_origin
+from envhub_trainer.runs.progress import Progress
+from envhub_trainer.runs.resuming import resumed, run_to_resume
+from envhub_trainer.runs.trackers import Trackers
+
+Config = TypeVar("Config", bound=RunConfig, covariant=True)
+ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class OpenRun(Generic[Config]):
+    config: Config
+    env: Environment | None
+    subject: str
+    """The environment's name, or else the data file's."""
+    origin: Origin | None
+    """The checkpoint that a new run starts from."""
+    earlier: Mapping[str, Any]
+    """The stored settings of a run that resumes."""
+    store: Store
+    record: RunLog
+    progress: Progress
+    trackers: Trackers
+
+
+def given_settings(kind: type[RunConfig], config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(config, RunConfig):
+        return layered({name: getattr(config, name) for name in config.model_fields_set}, settings)
+    if not isinstance(config, str | os.PathLike):
+        return layered(config or {}, settings)
+    in_file = normalized(read_toml(Path(str(config)).expanduser()))
+    validate(kind, in_file, str(config))
+    return layered(in_file, settings)
+
+
+@contextmanager
+def open_run(
+    kind: type[Config], source: EnvSource | None, given: dict[str, Any], progress: bool
+) -> Iterator[OpenRun[Config]]:
+    asked = validate(kind, given, "Training settings")
+    env = environment(source, asked.env) if source is not None and not asked.resume else None
+    with ExitStack() as stack:
+        store = stack.enter_context(Store())
+        origin, stored = None, {}
+        if asked.resume:
+            earlier = run_to_resume(store, source, asked)
+            env, config = resumed(kind, earlier, source, given)
+            name, subject, stored = earlier.name, earlier.env, earlier.config
+        else:
+            origin = find_origin(store, asked)
+            layers = _recommended(kind, env), origin.inherited if origin else {}, given
+            subject = env.name if env else Path(given["data"]).name
+            full = layered(*layers, {"model": origin.base} if origin else {})
+            config = validate(kind, full, f"Settings that {subject} recommends")
+            name = asked.run or _unused_name(store, subject if kind is TrainConfig else f"{subject}-{kind.method}")
+        stack.enter_context(claim_run(name))
+        if not asked.resume and name.lower() in (run.name.lower() for run in list_runs(store)):
+            raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
+        if env:
+            env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
+        require_training()
+        trackers = stack.enter_context(closing(Trackers(config.track, name)))
+        shown = stack.enter_context(Progress(enabled=progress))
+        named = config.model_copy(update={"run": name})
+        yield OpenRun(named, env, subject, origin, stored, store, RunLog(store, name), shown, trackers)
+
+
+def _recommended(kind: type[RunConfig], env: Environment | None) -> dict[str, Any]:
+    """An environment recommends settings for GRPO, and in a table `sft` those for a warm start."""
+    advice = dict(env.recommended) if env else {}
+    for_sft = advice.pop("sft", {})
+    if kind is TrainConfig:
+        return advice
+    return layered({key: value for key, value in advice.items() if key in RunConfig.model_fields}, for_sft)
+
+
+def _unused_name(store: Store, subject: str) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", subject.lower()).strip("-")[:80] or "run"
+    taken = {run.name.lower() for run in list_runs(store)}
+    for number in itertools.count(1):
+        if (name := f"{stem}-{number}") not in taken and not run_folder(name).exists():
+            with suppress(InputError), claim_run(name):
+                break
+    return name

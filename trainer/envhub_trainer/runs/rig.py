@@ -1,0 +1,106 @@
+"""A run under way: its loaded parts, and the chores that every kind of training shares."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from envhub.errors import EnvhubError
+from envhub.hub.loading import Environment
+from envhub.rollout.plans import held_out_episodes
+from envhub.rollout.runner import Episode, run_episodes
+from envhub.rollout.summary import summarize
+from envhub.sdk.trajectory import Trajectory
+from envhub.store.episodes import Played
+from envhub.terminal import labelled
+from envhub_trainer.learning.learner import Learner
+from envhub_trainer.runs.checkpoints import Checkpoints, Position
+from envhub_trainer.runs.config import RunConfig
+from envhub_trainer.runs.opening import OpenRun
+from envhub_trainer.runs.result import RunResult
+from envhub_trainer.sampling.policy import ModelPolicy
+from envhub_trainer.sampling.sampler import Sampler
+from envhub_trainer.tokens.renderer import Renderer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Rig:
+    run: OpenRun[RunConfig]
+    model: str
+    stored: dict[str, Any]
+    renderer: Renderer
+    sampler: Sampler
+    learner: Learner
+    checkpoints: Checkpoints
+    position: Position
+    _told_of_errors: bool = False
+
+    def note(self, facts: Mapping[str, Any]) -> None:
+        """Store the run's settings, with these facts beside them."""
+        self.stored |= facts
+        run = self.run
+        run.record.begin(run.subject, run.env.version if run.env else None, self.model, self.stored, self.position.step)
+
+    def announce(self, plan: str) -> None:
+        start = f"step {self.position.step}" if self.run.config.resume else self.stored["origin"]
+        self.run.progress.say(f"Run {self.run.record.name}: {plan}{f', from {start}' if start else ''}")
+
+    def play(self, env: Environment, episodes: Sequence[Episode], temperature: float, label: str) -> list[Trajectory]:
+        config = self.run.config
+        policy = ModelPolicy(self.renderer, self.sampler, temperature, config.max_tokens, config.max_context)
+        with self.run.progress.activity(label, len(episodes)) as advance:
+            trajectories = run_episodes(env.make, policy, episodes, config.concurrency, lambda _: advance())
+        self.check_errors(trajectories)
+        if not any(trajectory.calls for trajectory in trajectories):
+            raise EnvhubError(
+                "No episode's first prompt fits in the context. Shorten the prompt, raise max_context, or use a model "
+                "or a server with a longer context."
+            )
+        return trajectories
+
+    def check_errors(self, trajectories: Sequence[Trajectory]) -> None:
+        errors = [trajectory.error for trajectory in trajectories if trajectory.error]
+        if len(errors) == len(trajectories):
+            raise EnvhubError(f"All {len(errors)} episodes failed. --debug shows where. The first: {errors[0]}")
+        if errors and not self._told_of_errors:
+            self._told_of_errors = True
+            log.warning("Episodes that fail are counted, and kept out of training and scores. The first: %s", errors[0])
+
+    def evaluate_if_due(self, steps: int) -> None:
+        run, config, step = self.run, self.run.config, self.position.step
+        due = step in (0, steps) or (config.eval_every and step % config.eval_every == 0)
+        if not due or run.env is None or step in run.record.held_out():
+            return
+        episodes = held_out_episodes(run.env.tasks, config.split, config.eval_tasks)
+        trajectories = self.play(run.env, episodes, config.eval_temperature, f"evaluating on {config.split}")
+        summary = summarize(trajectories)
+        run.record.add_held_out(step, summary, trajectories)
+        run.progress.held_out(step, labelled(config.split, run.env.labels), summary)
+        run.trackers.log(step, config.split, asdict(summary))
+
+    def commit(self, position: Position, steps: int, metrics: dict[str, Any], played: Iterable[Played] = ()) -> None:
+        """Record a step, save it, and sample from its weights."""
+        # The checkpoint commits the step: resuming drops any record that is ahead of it.
+        self.run.record.add_step(position.step, metrics, played)
+        self.position = position
+        self.sampler.publish(position.step, self.checkpoints.save(position, self.learner))
+        self.checkpoints.prune()
+        self.run.progress.end_step(position.step, steps, metrics)
+        self.run.trackers.log(position.step, "train", metrics)
+
+    def finish(self) -> RunResult:
+        """Write the adapter."""
+        run, history = self.run, self.run.record.steps().values()
+        return RunResult(
+            run=run.record.name,
+            env=run.subject,
+            labels=run.env.labels if run.env else (),
+            model=self.model,
+            steps=self.position.step,
+            adapter=self.checkpoints.export(self.position.step),
+            lora_rank=run.config.lora_rank,
+            split=run.config.split,
+            tokens={kind: sum(one.get(f"{kind}_tokens", 0) for one in history) for kind in ("flat", "tree")},
+        )
