@@ -51,7 +51,7 @@ def import_mail(
         _say(f"Skipped {len(report.skipped) - _LISTED:,} more. --json names them all.", err=True)
     if as_json:
         counts = {"read": report.read, "indexed": report.indexed, "duplicates": report.duplicates}
-        skips = {"skipped": len(report.skipped), "skipped_messages": list(map(asdict, report.skipped))}
+        skips = {"skipped": len(report.skipped), "skipped_messages": [one._asdict() for one in report.skipped]}
         print(json.dumps({**counts, **skips, "mailboxes": report.owners, "index": str(file)}, indent=2))
         return
     for name, addresses in sorted(report.owners.items()):

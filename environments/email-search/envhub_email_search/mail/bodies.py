@@ -12,6 +12,9 @@ from envhub_email_search.mail.headers import DamagedError
 
 MAX_DEPTH, MAX_PARTS = 30, 2000
 _PLAIN = re.compile(r'(?:text/plain(?:;\s*charset="?([\w.-]+)"?)?;?)?', re.IGNORECASE)
+# HTML that is sent as plain text, and HTML that is sent with no type at all.
+_DOCUMENT = re.compile(r"\s*<(?:!doctype html|html)[\s>]", re.IGNORECASE)
+_FRAGMENT = re.compile(r"\s*<(?:!doctype html|html|body|p|div|table)[\s>]", re.IGNORECASE)
 _QUOTED_FIELDS = ("From", "To", "Date", "Subject")
 
 
@@ -38,7 +41,8 @@ def body_text(fields: Mapping[str, str], body: bytes) -> str:
     plain = _PLAIN.fullmatch(fields.get("content-type", ""))
     encoding = fields.get("content-transfer-encoding", "7bit").lower()
     if plain and encoding in ("7bit", "8bit", "quoted-printable") and "content-disposition" not in fields:
-        return decoded(binascii.a2b_qp(body) if encoding == "quoted-printable" else body, plain[1] or "")
+        text = decoded(binascii.a2b_qp(body) if encoding == "quoted-printable" else body, plain[1] or "")
+        return html_text(text) if (_DOCUMENT if plain[0] else _FRAGMENT).match(text) else text
     head = "".join(f"{name}: {' '.join(fields[name].split())[:4000]}\n" for name in fields if name[:8] == "content-")
     try:
         message = email.message_from_bytes(f"{head}\n".encode() + body, _Part)
@@ -80,7 +84,7 @@ def _leaf(part: Message) -> str:
     if not kind.startswith(("text/plain", "text/html", "text/enriched", "multipart/")):
         return label or f"[attachment: {kind}]"
     text = decoded(cast(bytes, part.get_payload(decode=True) or b""), part.get_content_charset(""))
-    if kind == "text/html":
+    if kind == "text/html" or _DOCUMENT.match(text):
         text = html_text(text)
     elif str(part.get_param("format", "")).lower() == "flowed":
         text = re.sub(r"(?<!^--) \r?\n", "" if part.get_param("delsp") == "yes" else " ", text, flags=re.MULTILINE)

@@ -4,6 +4,7 @@ import binascii
 import codecs
 import html
 import re
+from functools import lru_cache
 from itertools import groupby
 
 # Mail programs name the narrow charset and then write in the wide one.
@@ -20,7 +21,7 @@ _PYTHON_ONLY = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "und
 _WORD = r"=\?([^?\s]{1,60})\?([bBqQ])\?([^?]*)\?="
 _ENCODED_WORDS = re.compile(rf"{_WORD}(?:\s*{_WORD})*")
 _SURROGATES = re.compile("[\ud800-\udfff]")
-# Not html.parser, which takes quadratic time on unclosed tags before Python 3.11.14.
+# Not html.parser, which takes quadratic time on unclosed tags in older releases of Python.
 _MARKUP = re.compile(
     r"<!--.*?(?:-->|\Z)|<(script|style|title)\b.*?(?:</\1\s*>|\Z)|</?([a-z][a-z0-9]*+)[^<>]*+>|<[!?][^<>]*+>",
     re.DOTALL | re.IGNORECASE,
@@ -34,7 +35,7 @@ _BREAKS = {
 
 def decoded(data: bytes, charset: str = "") -> str:
     """Never fails. Other text is almost never valid UTF-8 by chance, so that outranks what the mail declares."""
-    codec = _codec(charset)
+    codec = _codec(charset[:60])
     if not data.isascii() and not codec.startswith(("utf-16", "utf-32")):
         try:
             return storable(data.decode("utf-8-sig"))
@@ -61,6 +62,7 @@ def html_text(markup: str) -> str:
     return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))
 
 
+@lru_cache(maxsize=256)
 def _codec(charset: str) -> str:
     label = charset.strip().lower().partition("*")[0].removeprefix("x-")
     try:

@@ -44,8 +44,10 @@ def split(raw: bytes) -> tuple[dict[str, str], bytes]:
 
 def addresses(value: str) -> tuple[str, ...]:
     """In lower case, each once."""
+    if not value:
+        return ()
     if _PLAIN_LIST.fullmatch(value):
-        found = value.lower().replace(",", " ").split()
+        found = [address.strip("'") for address in value.lower().replace(",", " ").split()]
     else:
         found = [address for _, address in people(value) if "@" in address]
     return tuple(dict.fromkeys(found))
@@ -53,22 +55,24 @@ def addresses(value: str) -> tuple[str, ...]:
 
 def people(value: str) -> Iterator[tuple[str, str]]:
     """Each name and address. An address inside a name or a comment is not one."""
-    name, bare, bracketed = "", "", ""
+    name, bare, bracketed, comment = "", "", "", ""
     for part in [*_ADDRESS_PART.findall(" ".join(value.split())), None]:
         if part is None or part in ",;":
             loose = [word for word in bare.split() if "@" in word]
             if bracketed or loose or part is None:  # Otherwise this comma is the one in: Doe, Jane <jane@example.com>
+                shown = header_text(name if bracketed else " ".join(one for one in name.split() if "@" not in one))
                 for address in [bracketed] if bracketed else loose or [""]:
-                    shown = header_text(name if bracketed or not loose else name.replace(address, ""))
-                    yield shown.strip("' "), address.strip("'").lower()
-                name, bare, bracketed = "", "", ""
+                    yield (shown or header_text(comment)).strip("' "), address.strip("'>").lower()
+                name, bare, bracketed, comment = "", "", "", ""
             else:
                 name, bare = f"{name[-200:]},", ""
         elif part == ":":
             name, bare = "", ""
         elif part[0] == "<":
             bracketed = bracketed or "".join(re.sub(r"\([^()]*\)", "", part[1:-1]).split()).rpartition(":")[2]
-        elif part[0] in '"(':
+        elif part[0] == "(":
+            comment = comment or part[1:-1]
+        elif part[0] == '"':
             name += re.sub(r"\\(.)", r"\1", part[1:-1])
         else:
             name, bare = name + part, bare + part

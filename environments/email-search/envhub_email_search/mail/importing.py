@@ -1,5 +1,6 @@
 """Importing mail into an index."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,20 +10,13 @@ import envhub
 from envhub_email_search.mail import headers
 from envhub_email_search.mail.decoding import storable
 from envhub_email_search.mail.files import Entry
-from envhub_email_search.mail.headers import DamagedError
-from envhub_email_search.mail.message import Copy, parse
-from envhub_email_search.mail.sources import Found, Source
+from envhub_email_search.mail.reading import Filed, Skipped, parsed, reading
+from envhub_email_search.mail.sources import Found
 from envhub_email_search.mail.writing import Writer, writing
 
 ENRON_URL = "https://www.cs.cmu.edu/~enron/enron_mail_20150507.tar.gz"
 Progress = Callable[[str, int, int], None]
-"""Called with what is being done, how much of it is done, and how much there is."""
-
-
-@dataclass(frozen=True)
-class Skipped:
-    name: str
-    reason: str
+"""Called with what is being done, how much of it is done, and how much there is (0 if unknown)."""
 
 
 @dataclass
@@ -58,19 +52,20 @@ def import_source(
     given = _owners(owner)
     if not str(source).strip() or (mailbox is not None and not mailbox.strip()):
         raise envhub.InputError("The source and the mailbox's name cannot be empty.")
-    index = Path(index_path).expanduser()
-    with writing(index) as writer:
-        report = Report()
-        fallback = given[""][0] if "" in given else _stem(source)
-        for path in _local(source, progress):
-            found = Source(path)
-            for one in found:
-                _add(writer, report, one, mailbox or one.mailbox or fallback)
-                progress("Reading", found.done, found.total)
+    paths, report = _local(source, progress), Report()
+    fallback = given[""][0] if "" in given else _stem(source)
+    with writing(Path(index_path).expanduser()) as writer:
+        for path in paths:
+            with reading(path) as batches:
+                for batch in batches:
+                    for message in batch.messages:
+                        _add(writer, report, message, mailbox, fallback)
+                    progress("Importing", batch.done, batch.total)
         if not report.owners:
             why = f": {report.skipped[0].name}: {report.skipped[0].reason}" if report.skipped else ""
             raise envhub.InputError(f"Found no mail in {source}{why}.")
-        return _finish(writer, report, given, progress)
+        progress("Finishing", 0, 0)
+        return _finish(writer, report, given)
 
 
 def add_messages(index_path: str | Path, mailbox: str, owner: Sequence[str], messages: Iterable[bytes]) -> Report:
@@ -78,16 +73,18 @@ def add_messages(index_path: str | Path, mailbox: str, owner: Sequence[str], mes
     with writing(Path(index_path).expanduser()) as writer:
         report = Report()
         for number, raw in enumerate(messages, 1):
-            _add(writer, report, Found(Entry(f"message {number}", raw), None, False), mailbox)
-        return _finish(writer, report, _owners(owner), _silent)
+            _add(writer, report, parsed(Found(Entry(f"message {number}", raw))), None, mailbox)
+        return _finish(writer, report, _owners(owner))
 
 
 def _local(source: str | Path, progress: Progress) -> list[Path]:
     """A file or folder of that name comes before any download."""
     path = Path(source).expanduser()
-    is_data_set = re.fullmatch(r"\w[\w-]*/\w[\w-]*", str(source)) and not path.parent.exists()
-    if isinstance(source, Path) or path.exists() or not (source == "enron" or is_data_set):
+    is_data_set = re.fullmatch(r"\w[\w-]{0,95}/\w[\w-]{0,95}", str(source)) and not path.parent.exists()
+    if os.path.exists(path):  # noqa: PTH110, as Path.exists raises on a name that is too long.
         return [path]
+    if isinstance(source, Path) or not (source == "enron" or is_data_set):
+        raise envhub.InputError(f"There is no file or folder at {path}.")
     from envhub_email_search.mail import download
 
     def downloading(done: int, total: int) -> None:
@@ -98,23 +95,19 @@ def _local(source: str | Path, progress: Progress) -> list[Path]:
     return [download.download(ENRON_URL, download.folder() / ENRON_URL.rpartition("/")[2], downloading)]
 
 
-def _add(writer: Writer, report: Report, found: Found, mailbox: str) -> None:
-    content, mailbox = found.entry.content, storable(mailbox).strip().lower()
-    try:
-        if isinstance(content, DamagedError):
-            raise content
-        copy = content if isinstance(content, Copy) else parse(content)
-    except DamagedError as error:
-        report.skipped.append(Skipped(storable(found.entry.name), storable(str(error))))
+def _add(writer: Writer, report: Report, message: Filed | Skipped, forced: str | None, fallback: str) -> None:
+    if isinstance(message, Skipped):
+        report.skipped.append(message)
         return
+    mailbox = storable(forced or message.mailbox or fallback).strip().lower()
     report.owners[mailbox] = ()
-    if writer.add(copy, mailbox, found.filed_as_sent or copy.labelled_sent):
+    if writer.add(message.copy, mailbox, message.as_sent):
         report.indexed += 1
     else:
         report.duplicates += 1
 
 
-def _finish(writer: Writer, report: Report, given: dict[str, list[str]], progress: Progress) -> Report:
+def _finish(writer: Writer, report: Report, given: dict[str, list[str]]) -> Report:
     if unnamed := given.pop("", None):
         if len(report.owners) > 1:
             raise envhub.InputError(
@@ -126,7 +119,7 @@ def _finish(writer: Writer, report: Report, given: dict[str, list[str]], progres
         if not writer.has_mailbox(mailbox):
             raise envhub.InputError(f"--owner names {mailbox!r}, but there is no such mailbox. Nothing was imported.")
         report.owners[mailbox] = writer.set_owner(mailbox, given.get(mailbox, ()))
-    writer.finish(lambda done, total: progress("Indexing", done, total))
+    writer.finish()
     return report
 
 

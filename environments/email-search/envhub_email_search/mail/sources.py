@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -35,9 +36,9 @@ _NUMBERED = re.compile(r"\d+[._]?")
 @dataclass(frozen=True)
 class Found:
     entry: Entry
-    mailbox: str | None
+    mailbox: str | None = None
     """None unless the source is laid out by owner, as the Enron corpus is."""
-    filed_as_sent: bool
+    filed_as_sent: bool = False
 
 
 class Source:
@@ -45,8 +46,9 @@ class Source:
 
     def __init__(self, path: Path) -> None:
         if not path.is_file() and not path.is_dir():
-            raise envhub.InputError(f"There is no file or folder at {path}.")
-        self.path, self.done, self.total = path, 0, 1
+            raise envhub.InputError(f"{path} is neither a regular file nor a folder. Save the mail to a file first.")
+        self.path, self.done = path, 0
+        self.total = sum(1 for _ in self._walk()) if path.is_dir() else path.stat().st_size
         self._above = Path(os.path.normpath(path.absolute())).parts[-3:] if path.is_dir() else ()
 
     def __iter__(self) -> Iterator[Found]:
@@ -57,32 +59,30 @@ class Source:
             raise envhub.InputError(f"Cannot read {self.path}: {reason}. Nothing was imported.") from error
 
     def _folder(self) -> Iterator[Found]:
-        self.total = sum(1 for _ in self._walk())
         for name, problem in self._walk():
             self.done += 1
             try:
                 if problem:
                     raise problem
-                if not (self.path / name).is_file():
+                if not (file := self.path / name).is_file():
                     raise OSError(0, "it is a broken link or a special file")
-                with (self.path / name).open("rb") as stream:
+                with file.open("rb") as stream:
                     yield from self._messages(name, stream)
             except OSError as error:
-                yield Found(Entry(name, DamagedError(f"it cannot be read: {error.strerror}")), None, False)
+                yield Found(Entry(name, DamagedError(f"it cannot be read: {error.strerror}")))
 
     def _walk(self) -> Iterator[tuple[str, OSError | None]]:
         unreadable: list[OSError] = []
         for folder, inner, names in os.walk(self.path, onerror=unreadable.append):
             unfinished = ["tmp"] if {"cur", "new"} <= set(inner) else []  # Maildir's deliveries in progress.
             inner[:] = sorted(set(inner) - {".git", ".notmuch", "__MACOSX", *unfinished})
-            inside = Path(folder).relative_to(self.path)
-            yield from (((inside / name).as_posix(), None) for name in sorted(names) if not _NOT_MAIL.fullmatch(name))
+            inside = "".join(f"{part}/" for part in Path(folder).relative_to(self.path).parts)
+            yield from ((inside + name, None) for name in sorted(names) if not _NOT_MAIL.fullmatch(name))
             linked = OSError(0, "it is a link to a folder, so import it by itself")
-            yield from (((inside / name).as_posix(), linked) for name in inner if Path(folder, name).is_symlink())
+            yield from ((inside + name, linked) for name in inner if Path(folder, name).is_symlink())
         yield from ((os.path.relpath(error.filename, self.path), error) for error in unreadable)
 
     def _file(self) -> Iterator[Found]:
-        self.total = self.path.stat().st_size
         with self.path.open("rb") as file:
             start = file.peek(8)
             opener = next((opener for mark, opener in _COMPRESSED.items() if start.startswith(mark)), None)
@@ -105,7 +105,7 @@ class Source:
                 if member.isfile() and not _NOT_MAIL.fullmatch(member.name.rpartition("/")[2]):
                     yield from self._messages(member.name, cast(io.BufferedReader, archive.extractfile(member)))
                 elif member.islnk() or member.issym():
-                    yield Found(Entry(member.name, DamagedError("it is a link")), None, False)
+                    yield Found(Entry(member.name, DamagedError("it is a link")))
             # tarfile takes a damaged header for the end, and a compressed file's checksum comes last.
             padding = [not block.strip(b"\0") for block in iter(lambda: stream.read(2**20), b"")]
             if not padding or not all(padding):
@@ -120,7 +120,7 @@ class Source:
                     stream = archive.open(member)
                 except RuntimeError as error:  # A password, or a method of compression that Python lacks.
                     reason = "it has a password" if member.flag_bits & 1 else str(error).lower()
-                    yield Found(Entry(member.filename, DamagedError(f"{reason}: unpack it first")), None, False)
+                    yield Found(Entry(member.filename, DamagedError(f"{reason}: unpack it first")))
                     continue
                 with stream:
                     yield from self._messages(member.filename, io.BufferedReader(cast(Any, stream)))
@@ -128,12 +128,19 @@ class Source:
     def _messages(self, name: str, stream: io.BufferedReader) -> Iterator[Found]:
         try:
             for entry in entries(name, stream):
-                parts = [part for part in re.split(r"[/\\]", entry.filed or name) if part not in ("", ".")]
-                above = () if entry.filed else self._above
-                sent = any(_SENT_FOLDER.fullmatch(part) for part in (*above[-1:], *parts))
-                yield Found(entry, _mailbox(above, parts), sent)
+                folder, _, file = (entry.filed or name).replace("\\", "/").rpartition("/")
+                # All numbered files of a folder are filed alike, so one answer serves them all.
+                like = ("0" if file.isdigit() else "0.") if _NUMBERED.fullmatch(file) else file
+                yield Found(entry, *_filing(() if entry.filed else self._above, f"{folder}/{like}"))
         except DamagedError as error:
-            yield Found(Entry(name, error), None, False)
+            yield Found(Entry(name, error))
+
+
+@lru_cache(maxsize=64)
+def _filing(above: tuple[str, ...], path: str) -> tuple[str | None, bool]:
+    """The mailbox, and whether this is a folder of sent mail. `above` ends with the source folder's own name."""
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    return _mailbox(above, parts), any(map(_SENT_FOLDER.fullmatch, (*above[-1:], *parts)))
 
 
 def _mailbox(above: Sequence[str], parts: Sequence[str]) -> str | None:

@@ -17,6 +17,7 @@ from envhub_email_search.mail import owners, words
 from envhub_email_search.mail.message import Copy
 from envhub_email_search.mail.schema import TABLES, Role, open_read_only
 
+_BATCH = 100
 _USAGE = f"""
 SELECT name, count(DISTINCT mail), sum(role = {Role.RECIPIENT}), sum(role = {Role.SENDER}),
     sum(role = {Role.SENDER} AND as_sent)
@@ -101,6 +102,8 @@ class Writer:
         self._database.conn.executemany("INSERT OR IGNORE INTO holdings VALUES (?, ?, ?)", rows)
         if copy.message_id:
             self._run("INSERT OR IGNORE INTO copies VALUES (?, ?)", [row, copy.message_id])
+        if row >= self._last_searchable + _BATCH:
+            self._make_searchable()
         return not known
 
     def has_mailbox(self, mailbox: str) -> bool:
@@ -116,15 +119,17 @@ class Writer:
             self._run("INSERT INTO owners VALUES (?, ?, ?, ?)", [mailbox, position, address, bool(given)])
         return chosen
 
-    def finish(self, progress: Callable[[int, int], None]) -> None:
-        """Makes the new mail searchable, now that all who hold it are known, and stamps the version."""
-        rows = [*sorted(self._refiled), *range(self._last_searchable + 1, self._last_row() + 1)]
-        for done, row in enumerate(rows, 1):
-            self._run("INSERT INTO search (rowid, subject, body, holders) VALUES (?, ?, ?, ?)", self._searchable(row))
-            progress(done, len(rows))
-        if rows:
-            self._run("INSERT INTO search (search) VALUES ('optimize')")
+    def finish(self) -> None:
+        self._make_searchable()
+        self._run("INSERT INTO search (search) VALUES ('optimize')")
         self._run("UPDATE about SET version = ?", [self._version()])
+
+    def _make_searchable(self) -> None:
+        """In batches of rising ids, as FTS5 writes a new segment whenever they fall."""
+        last = self._last_row()
+        for row in (*sorted(self._refiled), *range(self._last_searchable + 1, last + 1)):
+            self._run("INSERT INTO search (rowid, subject, body, holders) VALUES (?, ?, ?, ?)", self._searchable(row))
+        self._last_searchable, self._refiled = last, set()
 
     def _merge(self, row: int, copy: Copy, holders: set[int]) -> None:
         # Copies may spell the name differently. Keeping the greatest makes the order of import not matter.
@@ -132,6 +137,7 @@ class Writer:
             "UPDATE texts SET sender_name = :name WHERE id = :id AND sender_name < :name",
             {"name": copy.sender_name, "id": row},
         )
+        # FTS5 keeps no text here, so to take a new holder it must be told what to forget.
         if row <= self._last_searchable and row not in self._refiled and not holders <= set(self._holders_of(row)):
             delete = "INSERT INTO search (search, rowid, subject, body, holders) VALUES ('delete', ?, ?, ?, ?)"
             self._run(delete, self._searchable(row))
