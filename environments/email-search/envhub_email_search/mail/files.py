@@ -14,7 +14,7 @@ from envhub_email_search.mail.decoding import header_text, storable
 from envhub_email_search.mail.headers import DamagedError
 from envhub_email_search.mail.message import MAX_BYTES, UNDATED, Copy, tidy
 
-_BLOCK = 2**16
+_BLOCK, _TITLE_ROWS = 2**16, 5
 _ENVELOPE = re.compile(rb"From (?:-\s|.{0,300}\d:\d\d|\S+\s*\Z)")
 _ESCAPED_FROM = re.compile(rb">+From ")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -79,10 +79,12 @@ def _mbox(name: str, lines: Iterator[bytes]) -> Iterator[Entry]:
 
 def _csv(name: str, lines: Iterator[bytes]) -> Iterator[Entry]:
     texts = (line.decode("utf-8", "surrogateescape") for line in lines)
-    header = next((line for line in texts if re.search(r"\w", line) and not re.match(r'"?sep=."?$', line)), "")[:10_000]
-    separator = max(",;\t|", key=header.count)
-    columns = [cell.strip("\"' \n").lower() for cell in header.split(separator)]
-    if "message" not in columns:
+    filled = (line[:10_000] for line in texts if re.search(r"\w", line))
+    for header in islice(filled, _TITLE_ROWS + 1):
+        separator = max(",;\t|", key=header.count)
+        if "message" in (columns := [cell.strip("\"' \n").lower() for cell in header.split(separator)]):
+            break
+    else:
         raise DamagedError("it has no message column. A CSV file needs Kaggle's columns, file and message")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     number = 1
