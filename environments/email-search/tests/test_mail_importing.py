@@ -65,8 +65,8 @@ def test_a_long_message_is_kept_whole_and_searchable_to_its_end(tmp_path):
     body = "filler words " * 50_000 + "zebra"
     add_messages(tmp_path / "index", "all", [], [message(body=body)])
     with MailIndex(tmp_path / "index") as index:
-        [hit] = index.search(None, ["zebra", "filler"], snippet_words=3)
-        assert index.read(None, hit.id).body == body
+        [hit] = index.search(None, ["zebra"], snippet_words=3)
+        assert (hit.snippet, index.read(None, hit.id).body) == ("…filler words zebra", body)
 
 
 def test_an_interrupted_import_leaves_the_index_as_it_was(file):

@@ -59,6 +59,8 @@ def test_a_subject_is_one_decoded_line(written, read):
         ("boss@x.com <spam@y.com>", ("spam@y.com",)),
         ("Team: a@x.com, b@x.com;", ("a@x.com", "b@x.com")),
         ("undisclosed-recipients:;", ()),
+        ('"Never closed <a@x.com>', ("a@x.com",)),
+        pytest.param('"' + '\\"' * 200_000 + " <a@x.com>", ("a@x.com",), id="endless escapes"),
         ("b..o'hara@x.com, e-mail <.roe@x.com>", ("b..o'hara@x.com", ".roe@x.com")),
     ],
 )
@@ -120,6 +122,11 @@ def test_attachments_are_named_and_forwarded_mail_is_read():
         "Content-Type: message/rfc822\n\nSubject: =?utf-8?Q?Inn=C3=A9r?=\nX-Noise: 1\n\nForwarded words",
     )
     assert parse(raw).body == "See below\n\n[attachment: ré.pdf]\n\nSubject: Innér\n\nForwarded words"
+
+
+def test_an_unreadable_file_name_does_not_cost_the_message():
+    raw = multipart("mixed", "\nKept", "Content-Type: image/png; name*=punycode''a%E9\n\nx")
+    assert parse(raw).body == "Kept\n\n[attachment: aé]"
 
 
 def test_flowed_lines_are_joined():

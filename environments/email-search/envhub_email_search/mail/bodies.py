@@ -35,6 +35,15 @@ class _Part(Message):
             raise DamagedError(f"it has more than {MAX_PARTS:,} MIME parts")
         super().attach(payload)
 
+    def set_raw(self, name: str, value: str) -> None:
+        if name.lower() == "content-transfer-encoding":
+            value = value.strip(' \t\n";')
+        elif name.lower() in ("content-type", "content-disposition"):
+            # The standard library takes quadratic time over parameters, and blanks out a name that is not ASCII.
+            value = ";".join(value[:4000].split(";")[:50])
+            value = value if "boundary" in value.lower() else _unescaped(value)
+        super().set_raw(name, value)
+
 
 def body_text(fields: Mapping[str, str], body: bytes) -> str:
     """Text parts and forwarded messages in their order, and a line that names each attachment."""
@@ -43,7 +52,7 @@ def body_text(fields: Mapping[str, str], body: bytes) -> str:
     if plain and encoding in ("7bit", "8bit", "quoted-printable") and "content-disposition" not in fields:
         text = decoded(binascii.a2b_qp(body) if encoding == "quoted-printable" else body, plain[1] or "")
         return html_text(text) if (_DOCUMENT if plain[0] else _FRAGMENT).match(text) else text
-    head = "".join(f"{name}: {' '.join(fields[name].split())[:4000]}\n" for name in fields if name[:8] == "content-")
+    head = "".join(f"{name}: {' '.join(fields[name].split())}\n" for name in fields if name[:8] == "content-")
     try:
         message = email.message_from_bytes(f"{head}\n".encode() + body, _Part)
         return storable("\n\n".join(text.strip("\r\n") for text in _texts(message) if text.strip()))
@@ -66,18 +75,12 @@ def _texts(part: Message) -> Iterator[str]:
         if kind.startswith("message/"):
             fields = ((name.title(), value) for name, value in child.raw_items())
             shown = (field for field in fields if field[0] in _QUOTED_FIELDS or kind.endswith("status"))
-            yield "\n".join(f"{name}: {_raw_text(value)}" for name, value in shown)
+            yield "\n".join(f"{name}: {header_text(_unescaped(value))}" for name, value in shown)
         yield from _texts(child)
 
 
 def _leaf(part: Message) -> str:
-    for name, value in list(part.raw_items()):
-        if name.lower() == "content-transfer-encoding":
-            part.replace_header(name, value.strip(' \t\n";'))
-        elif name.lower() in ("content-type", "content-disposition"):
-            # The standard library would blank out a file name that is not ASCII, and is slow on a very long field.
-            part.replace_header(name, decoded(value[:4000].encode("utf-8", "surrogateescape")))
-    kind, name = part.get_content_type(), header_text(part.get_filename() or "")
+    kind, name = part.get_content_type(), _file_name(part)
     attached = part.get_content_disposition() == "attachment"
     label = f"[attachment: {name or kind}]" if name or attached else ""
     # A multipart whose boundary never comes is plain text in all but name.
@@ -91,5 +94,12 @@ def _leaf(part: Message) -> str:
     return f"{label}\n{text}" if label else text
 
 
-def _raw_text(value: str) -> str:
-    return header_text(decoded(value.encode("utf-8", "surrogateescape")))
+def _file_name(part: Message) -> str:
+    name = part.get_param("filename", header="content-disposition") or part.get_param("name") or ""
+    if isinstance(name, tuple):  # RFC 2231: a charset, a language, and the bytes as Latin-1.
+        name = decoded(name[2].encode("latin-1", "replace"), name[0] or "")
+    return header_text(name)
+
+
+def _unescaped(value: str) -> str:
+    return decoded(value.encode("utf-8", "surrogateescape"))

@@ -15,7 +15,7 @@ MAX_HEADER_BYTES = 2**20
 FIELD_START = re.compile(rb"[!-9;-~]{1,100}[ \t]*:")
 _FIELD = re.compile(r"^([!-9;-~]++)[ \t]*:(.*(?:\n(?![!-9;-~]++[ \t]*:).*)*)", re.MULTILINE)
 _CHARSET = re.compile(rb"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
-_ADDRESS_PART = re.compile(r'"(?:\\.|[^"\\])*+"|\((?:\\.|[^()\\]|\([^()]*+\))*+\)|<[^<>]*+>|[,;:]|[^"(<,;:]+')
+_ADDRESS_PART = re.compile(r'"(?:\\.|[^"\\])*+"|\((?:\\.|[^()\\]|\([^()]*+\))*+\)|<[^<>]*+>|[,;:]|(?:\\.|[^"(<,;:])++')
 _PLAIN_LIST = re.compile(r"(?:\s*+[\w.+'&=/-]++@[\w.-]++\s*+(?:,|\Z))*+")
 
 

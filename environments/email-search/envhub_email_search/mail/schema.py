@@ -71,6 +71,7 @@ def open_read_only(path: Path) -> sqlite3.Connection:
                     "Upgrade envhub, or import the mail into another file."
                 )
             database.execute("SELECT version FROM about").fetchone()
+            database.execute(f"PRAGMA mmap_size = {2**31}")  # So that all episodes share one warm cache, the system's.
         except sqlite3.Error as error:
             raise envhub.InputError(
                 f"{path} is not a mail index that can be read ({error}). "
