@@ -1,6 +1,7 @@
 """The commands that find and install environments."""
 
 import json
+import shlex
 
 from typer import Typer
 
@@ -31,7 +32,8 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
     if as_json:
         print_json(facts)
         return
-    say(f"{name} {facts['version']} ({facts['status']})\n{facts['summary']}\n")
+    title = " ".join(filter(None, [facts["name"], facts["version"]]))
+    say(f"{title} ({facts['status']})\n{facts['summary']}\n")
     if "settings" not in facts:
         say(f"`envhub install {name}` installs what it needs.")
         return
@@ -45,7 +47,7 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
             for key, one in facts["settings"].items()
         ]
         print_table(["--set", "default", "values", "meaning"], rows)
-    say(f"\nTrain it with: envhub train {name}")
+    say(f"\nTrain it with: envhub train {shlex.quote(name)}")
 
 
 def install(name: EnvName, as_json: AsJson = False) -> None:

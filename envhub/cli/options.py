@@ -8,7 +8,7 @@ import typer
 
 from envhub.errors import InputError
 
-EnvName = Annotated[str, typer.Argument(metavar="ENV", help="An environment's name, as `envhub list` shows it.")]
+EnvName = Annotated[str, typer.Argument(metavar="ENV", help="An environment's name, or its folder or .py file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 EnvSettings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the environment. Repeatable.")

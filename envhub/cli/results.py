@@ -93,6 +93,7 @@ def delete(result: ResultId, yes: Yes = False) -> None:
 
 def verify(
     result: Annotated[str, typer.Argument(metavar="ID|FILE", help="A stored result, or an exported one.")],
+    env: Annotated[str | None, typer.Option(metavar="PATH", help="The environment's folder or .py file.")] = None,
     env_settings: EnvSettings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -108,7 +109,7 @@ def verify(
         evidence = portable.read(Path(result)) if is_file else checks.stored_evidence(store, find_result(store, result))
         claim, scores, problem = evidence.claim, evidence.scores, None
         try:
-            checks.verify(evidence, assignments(env_settings, "--set"))
+            checks.verify(evidence, assignments(env_settings, "--set"), env)
         except (checks.Mismatch, checks.CannotReplay) as error:
             problem = error
         if not is_file and not isinstance(problem, checks.CannotReplay):

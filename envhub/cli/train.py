@@ -126,7 +126,7 @@ def sft(
     if as_json:
         print_json(asdict(result))
     else:
-        played = shlex.quote(env or result.env) + _set_flags(result.run) if result.after else "ENV"
+        played = _env_arguments(result.run) if result.after else "ENV"
         _print_result(result, f"envhub train {played} --model run:{result.run}")
 
 
@@ -140,8 +140,8 @@ def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping
     return settings
 
 
-def _set_flags(run: str) -> str:
-    """The environment's settings that the run was given, without secrets."""
+def _env_arguments(run: str) -> str:
+    """The environment, and the settings that the run was given, without secrets."""
     from envhub.store.database import Store
     from envhub.store.runs import find_run
 
@@ -149,7 +149,7 @@ def _set_flags(run: str) -> str:
         config = find_run(store, run).config
     given = {key: value for key, value in config["env"].items() if key in config["env_keys_given"]}
     pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in given.items())
-    return "".join(f" --set {shlex.quote(pair)}" for pair in pairs)
+    return shlex.quote(config["reference"]) + "".join(f" --set {shlex.quote(pair)}" for pair in pairs)
 
 
 def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
@@ -163,7 +163,7 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         say(f"\nWarning: {warning}")
     model, rank = shlex.quote(result.model), next(2**n for n in range(4, 10) if 2**n >= result.lora_rank)
     lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
-    played = shlex.quote(result.env) + _set_flags(result.run) if result.after else "ENV"
+    played = _env_arguments(result.run) if result.after else "ENV"
     say(f"\nAdapter: {result.adapter}\n\nNext:")
     say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
     say("  Look:      envhub ui")

@@ -57,7 +57,7 @@ def evaluate(
     """Score models on the same tasks and seeds, and store the results. Calling it again resumes an interrupted one.
 
     Args:
-        envs: One or several of: a registered name, an `envhub.Env` class, a function that makes an instance.
+        envs: One or several of: a name, a path, an `envhub.Env` class, a function that makes an instance.
         models: One or several of what `--model` takes, or functions from an observation to a message.
         progress: Whether to show progress on stderr.
         **settings: As in docs/evaluation.md, such as `n`, `rollouts`, `base_url` and `env`.
@@ -109,6 +109,7 @@ class _Sitting:
         nonce = secrets.token_hex(8) if self.who.function else None
         key = digest([self.exam.fingerprint, player.model_dump(mode="json"), settings.rollouts, nonce])[:32]
         identity = {"id": secrets.token_hex(6), "created": time.time(), "envhub": __version__}
+        identity["path"] = self.env.reference if self.env.reference != self.env.name else None
         new = Claim(**identity, exam=self.exam, player=player, rollouts=settings.rollouts)  # type: ignore[arg-type]
         with claim_lock(f"eval+{key}", f"Another process is evaluating {player.name} on this test. Let it finish."):
             claim = results.begin(self.store, new, key, settings.fresh)

@@ -1,5 +1,6 @@
 """Describing a test exactly enough to tell whether two results took the same one."""
 
+import ast
 import hashlib
 import inspect
 import sys
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from envhub.evaluation.records import Exam, digest
-from envhub.hub.loading import Environment
+from envhub.hub.loading import Environment, load
 from envhub.rollout.plans import held_out_episodes
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.env import Env, unwrap
@@ -35,7 +36,7 @@ def describe_exam(env: Environment, split: Split, count: int, seed: int) -> Exam
         return Exam(
             env=env.name,
             version=env.version,
-            source=_source_hash(_code_of(wrapped), whole_packages=inner.spec is not None),
+            source=_source_hash(_code_of(wrapped), whole_packages=inner.spec is not None, beside=_beside(env)),
             settings=env.settings,
             data=digest([resolve(inner.data_version()), tasks])[:16],
             split=split,
@@ -69,10 +70,10 @@ def _code_of(env: gymnasium.Env[Any, Any]) -> list[Any]:
     return [*type(env).__mro__, *(one.func if isinstance(one, partial) else one for one in functions)]
 
 
-def _source_hash(code: Sequence[Any], whole_packages: bool) -> str:
+def _source_hash(code: Sequence[Any], whole_packages: bool, beside: Mapping[str, Path]) -> str:
     """Over the files that define `code`: for a registered environment, every file of its packages."""
     names: list[str] = []
-    files: dict[str, Path] = {}
+    files = dict(beside)
     for item in code:
         if not (inspect.isclass(item) or inspect.isroutine(item)):
             names.append(repr(item) if isinstance(item, int | float | str | None) else type(item).__name__)
@@ -87,6 +88,30 @@ def _source_hash(code: Sequence[Any], whole_packages: bool) -> str:
         name: hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for name, path in files.items()
     }
     return digest([names, contents])[:16]
+
+
+def _beside(env: Environment) -> dict[str, Path]:
+    """For a lone file, the modules in its folder that it imports, directly or not."""
+    file = load(env.reference)[0].file if env.reference else None
+    if file is None:
+        return {}
+    found, unread = {file}, [file]
+    while unread:
+        for name in _imported(unread.pop()):
+            package = file.parent / name
+            new = {*file.parent.glob(f"{name}.py"), *package.rglob("*.py")} - found
+            found |= new
+            unread += new
+    return {path.relative_to(file.parent).as_posix(): path for path in found}
+
+
+def _imported(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]
 
 
 def _definition(item: Any) -> str:

@@ -82,7 +82,7 @@ class Evidence:
 def write(result: Result, episodes: Iterable[Played], path: Path) -> None:
     """One episode to a line. A failure leaves any earlier file whole."""
     header = {"kind": KIND, "format": FORMAT, "fingerprint": result.exam.fingerprint}
-    header |= result.model_dump(mode="json", include={*Claim.model_fields, "scores"})
+    header |= result.model_dump(mode="json", include={*Claim.model_fields, "scores"} - {"path"})
     with replacing(path) as file:
         file.write(json.dumps(header, indent=1).removesuffix("\n}") + ',\n "episodes": [')
         for index, one in enumerate(episodes):
@@ -106,7 +106,7 @@ def read(path: Path) -> Evidence:
         raise InputError(f"{path} lacks its format number or its list of episodes.")
     header = validate(_Header, document, str(path))
     played = [_played(episode, f"{path}, episode {number}") for number, episode in enumerate(episodes, 1)]
-    claim = Claim(**{name: getattr(header, name) for name in Claim.model_fields})
+    claim = Claim(**{name: getattr(header, name) for name in Claim.model_fields if name != "path"})
     return Evidence(claim, header.fingerprint, header.scores, played)
 
 

@@ -78,6 +78,8 @@ class Claim(_Record):
     exam: Exam
     player: Player
     rollouts: int = Field(ge=1, le=1024)
+    path: str | None = None
+    """Where the environment was, if it was named by its path. Never exported or imported: `verify` runs it."""
 
 
 class Scores(_Record):

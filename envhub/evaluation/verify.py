@@ -10,6 +10,7 @@ from envhub.evaluation.fingerprint import describe_exam, plan_hash
 from envhub.evaluation.portable import Evidence
 from envhub.evaluation.records import Exam, Result
 from envhub.evaluation.scoring import Outcome, score
+from envhub.hub.catalogue import find_named
 from envhub.hub.loading import EnvSource, environment
 from envhub.rollout.plans import held_out_episodes
 from envhub.rollout.policy import Turn
@@ -36,13 +37,14 @@ def stored_evidence(store: Store, result: Result) -> Evidence:
 
 def verify(evidence: Evidence, secrets: Mapping[str, Any], source: EnvSource | None = None) -> None:
     """Raise Mismatch at the first difference. `secrets` are the environment's settings that are never stored."""
-    exam = evidence.claim.exam
+    exam, source = evidence.claim.exam, source or evidence.claim.path
     _check_roll(evidence)
     if exam.replay == "none" or (exam.version is None and source is None):
         _check_scores(evidence)
         reason = "declares replay `none`" if exam.replay == "none" else "is not a registered environment"
         raise CannotReplay(f"Its scores follow from its episodes, but {exam.env} {reason}, so they cannot be replayed.")
-    env = environment(source or exam.env, {**exam.settings, **secrets})
+    # A result may come from a stranger, so the name in it is never taken for a path.
+    env = environment(source or find_named(exam.env).name, {**exam.settings, **secrets})
     here = describe_exam(env, exam.split, exam.tasks, exam.seed)
     _check_exam(exam, here)
     plan = held_out_episodes(env.tasks, exam.split, exam.tasks, exam.seed)

@@ -27,10 +27,12 @@ def details(name: str) -> dict[str, Any]:
     from envhub.sdk.env import task_set
     from envhub.sdk.tasks import SPLITS
 
-    facts = listing(find(name))
-    if facts["status"] == "not installed":
+    manifest = find(name)
+    facts = listing(manifest)
+    if facts["status"] == "not installed" and not manifest.path:
         return facts
-    kind = load(name)[1]
+    manifest, kind = load(name)
+    facts = listing(manifest)
     settings = _settings(kind.Config)
     facts |= {"settings": settings, "players": players(kind), "recommended": dict(kind.recommended)}
     if any(setting["required"] for setting in settings.values()):

@@ -39,9 +39,8 @@ def install(manifest: Manifest) -> list[str]:
                 log.warning("Installing %s for %s", redact(", ".join(map(str, missing))), manifest.name)
                 _fetch(manifest, folder)
     # Appended, so that the host's own packages always win.
-    for path in (folder, manifest.source):
-        if path is not None and path.is_dir() and str(path) not in sys.path:
-            sys.path.append(str(path))
+    if folder.is_dir() and str(folder) not in sys.path:
+        sys.path.append(str(folder))
     invalidate_caches()
     return [str(requirement) for requirement in missing]
 

@@ -1,10 +1,11 @@
 """From an environment's name, class or factory to instances of it."""
 
-import pkgutil
+import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
@@ -12,41 +13,54 @@ from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
-from envhub.errors import EnvhubError, InputError, describe
+from envhub.errors import InputError
+from envhub.home import home
 from envhub.hub.catalogue import find
+from envhub.hub.importing import import_class, mount
 from envhub.hub.install import install
 from envhub.hub.manifest import Manifest
+from envhub.hub.paths import is_path
 from envhub.rollout.policy import players
 from envhub.rollout.runner import EnvFactory
 from envhub.sdk.env import Env, task_set, unwrap
 from envhub.sdk.tasks import TaskSet
 from envhub.validation import validate
 
-EnvSource: TypeAlias = str | Callable[..., gymnasium.Env[Any, Any]]
+EnvSource: TypeAlias = str | os.PathLike[str] | Callable[..., gymnasium.Env[Any, Any]]
 
 
-@cache
-def load(name: str) -> tuple[Manifest, type[Env]]:
-    manifest = find(name)
-    install(manifest)
-    try:
-        kind = pkgutil.resolve_name(manifest.target)
-    except Exception as error:
-        raise EnvhubError(f"The environment {name!r} failed to load. {describe(error)}") from error
-    if not (isinstance(kind, type) and issubclass(kind, Env)):
-        raise EnvhubError(f"The entry point of {name!r}, {manifest.target}, is not a subclass of envhub.Env.")
+def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
+    """The class that a name or a path stands for. It is imported once a process."""
+    text = reference if isinstance(reference, str) else str(Path(reference).absolute())
+    manifest, kind = _load(text, home(), None if Path(text).is_absolute() else Path.cwd())
+    if manifest.root is not None:
+        mount(manifest.root, manifest.package)
     return manifest, kind
 
 
-def make(name: str, /, **settings: Any) -> Env:
-    """An instance of a registered environment. The keywords are its settings."""
+@cache
+def _load(reference: str, *whereabouts: Path | None) -> tuple[Manifest, type[Env]]:
+    manifest = find(reference)
+    install(manifest)
+    return import_class(manifest)
+
+
+def name_of(reference: str | os.PathLike[str]) -> str:
+    """The name that its runs and results are stored under."""
+    if isinstance(reference, str) and not is_path(reference) and not os.path.lexists(reference.partition(":")[0]):
+        return reference
+    return load(reference)[0].name
+
+
+def make(name: str | os.PathLike[str], /, **settings: Any) -> Env:
+    """An instance of an environment, by its name or by the path of its folder or file. Keywords are its settings."""
     manifest, kind = load(name)
     try:
         env = kind(**settings)
     except InputError:
-        validate(kind.Config, settings, name)  # Say it under the name that the user typed.
+        validate(kind.Config, settings, manifest.name)  # Say it under the name that the user typed.
         raise
-    env.spec = EnvSpec(name, manifest.target, nondeterministic=env.replay == "none", kwargs=settings)
+    env.spec = EnvSpec(manifest.name, manifest.target, nondeterministic=env.replay == "none", kwargs=settings)
     return env
 
 
@@ -63,23 +77,38 @@ class Environment:
     settings: dict[str, Any]
     """Every setting as JSON, except those that hold a secret."""
     labels: tuple[str, ...]
+    reference: str | None
+    """What a user would type to name it: its name or its absolute path. None for a class or a function."""
 
 
 def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
-    """`source` is a registered name, an Env class, or a function that returns a new, perhaps wrapped, instance."""
-    if not isinstance(source, str) and not callable(source):
+    """`source` is a name, a path, an Env class, or a function that returns a new, perhaps wrapped, instance."""
+    version = reference = None
+    if isinstance(source, str | os.PathLike):
+        manifest = load(source)[0]
+        version, reference = manifest.version, manifest.reference
+        factory: EnvFactory = partial(make, reference, **settings)
+    elif callable(source):
+        factory = partial(source, **settings)
+    else:
         raise InputError(
             "Episodes run at once, each in its own instance. Pass an environment's name, its class, or a function "
             f"that makes one, not a {type(source).__name__} object."
         )
-    factory = partial(make, source, **settings) if isinstance(source, str) else partial(source, **settings)
     with closing(factory()) as sample:
         env = unwrap(sample)
         name = env.spec.id if env.spec else type(env).__name__
-        version = load(source)[0].version if isinstance(source, str) else None
-        public = _as_json(env.config)
-        labels = tuple(map(str, env.labels()))
-        return Environment(name, version, factory, task_set(env), env.recommended, players(type(env)), public, labels)
+        return Environment(
+            name=name,
+            version=version,
+            make=factory,
+            tasks=task_set(env),
+            recommended=env.recommended,
+            players=players(type(env)),
+            settings=_as_json(env.config),
+            labels=tuple(map(str, env.labels())),
+            reference=reference,
+        )
 
 
 def _as_json(config: BaseModel) -> dict[str, Any]:

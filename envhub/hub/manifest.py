@@ -1,15 +1,15 @@
 """What a plugin's package says about itself. Reading it runs none of the plugin's code."""
 
+from functools import cached_property
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from envhub.errors import InputError
 from envhub.files import read_toml
-from envhub.hub.registry import Entry
 from envhub.validation import validate
 from envhub.version import __version__
 
@@ -21,14 +21,36 @@ class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    version: str
+    version: str | None
     summary: str
     target: str
     """The entry point, as `module:Class`."""
     requires: tuple[str, ...]
     tags: tuple[str, ...] = ()
     source: Path | None = None
-    """The folder of a bundled environment, which loads in place."""
+    """The folder or the file of an environment that loads in place."""
+    path: str | None = None
+    """How to name it, if it was found by its path."""
+
+    @property
+    def reference(self) -> str:
+        return self.path or self.name
+
+    @cached_property
+    def file(self) -> Path | None:
+        return self.source if self.source and self.source.is_file() else None
+
+    @property
+    def package(self) -> str | None:
+        """The top-level module that holds it."""
+        return None if self.file else self.target.partition(":")[0].partition(".")[0]
+
+    @cached_property
+    def root(self) -> Path | None:
+        """The folder to import it from, unless Python finds it unaided."""
+        if self.source is None or self.file:
+            return self.file and self.file.parent
+        return self.source / "src" if any(self.source.glob(f"src/{self.package}*")) else self.source
 
     def dependencies(self) -> list[Requirement]:
         """What it needs on this platform, apart from envhub, which is checked and never fetched."""
@@ -50,22 +72,35 @@ class Manifest(BaseModel):
         return others
 
 
-def from_source(entry: Entry) -> Manifest:
-    file = entry.path / "pyproject.toml"
-    project = read_toml(file).get("project", {})
-    target = project.get("entry-points", {}).get(ENTRY_POINT_GROUP, {}).get(entry.name)
-    if target is None:
-        raise InputError(f"{file} has no entry point {entry.name!r} in the group {ENTRY_POINT_GROUP!r}.")
-    fields = {
-        "name": entry.name,
-        "version": project.get("version"),
-        "summary": project.get("description", ""),
-        "target": target,
-        "requires": project.get("dependencies", []),
-        "tags": entry.tags,
-        "source": entry.path,
-    }
-    return validate(Manifest, fields, str(file))
+def from_source(folder: Path, name: str | None = None) -> Manifest:
+    """From a package's folder. With no `name`, it must hold exactly one environment."""
+    file = folder / "pyproject.toml"
+    project = validate(_PyProject, read_toml(file), str(file)).project
+    targets = project.entry_points.get(ENTRY_POINT_GROUP, {})
+    if name is None and len(targets) > 1:
+        raise InputError(f"{folder} holds {', '.join(targets)}. Pick one, as in {folder}:{min(targets)}")
+    name = name or next(iter(targets), None)
+    if name is None or name not in targets:
+        raise InputError(f"{file} has no entry point{f' {name!r}' if name else ''} in the group {ENTRY_POINT_GROUP!r}.")
+    return Manifest(
+        name=name,
+        version=project.version,
+        summary=project.description,
+        target=targets[name],
+        requires=project.dependencies,
+        source=folder,
+    )
+
+
+class _Project(BaseModel):
+    version: str | None = None
+    description: str = ""
+    dependencies: tuple[str, ...] = ()
+    entry_points: dict[str, dict[str, str]] = Field(default={}, alias="entry-points")
+
+
+class _PyProject(BaseModel):
+    project: _Project = _Project()
 
 
 def from_entry_point(point: EntryPoint) -> Manifest:

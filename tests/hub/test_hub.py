@@ -6,7 +6,6 @@ import pytest
 
 import envhub
 from envhub.hub import registry
-from envhub.hub.loading import load
 
 SOURCE = """
 import envhub
@@ -21,7 +20,6 @@ class Game(envhub.Env):
 def fresh_imports(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    load.cache_clear()
     for name in [name for name in sys.modules if name.startswith("hubtest")]:
         del sys.modules[name]
 

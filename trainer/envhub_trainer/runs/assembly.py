@@ -1,5 +1,6 @@
 """Putting a run's parts together for this machine, and leaving it resumable however it ends."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
@@ -63,9 +64,10 @@ def assembled(
 
 def _how_to_resume(run: OpenRun[RunConfig], client: VllmClient | None) -> str:
     command, name = run.config.command, run.record.name
-    if run.env and not run.env.version:
+    if run.env and not run.env.reference:
         return f"{command}(..., run={name!r}, resume=True)"
-    env, server = f" {run.env.name}" if run.env else "", f" --vllm-url {client.url}" if client else ""
+    env = f" {shlex.quote(run.env.reference)}" if run.env and run.env.reference else ""
+    server = f" --vllm-url {client.url}" if client else ""
     return f"envhub {command}{env} --run {name} --resume{server}"
 
 

@@ -153,7 +153,7 @@ def stored_form(config: RunConfig, env: Environment | None, model: str) -> dict[
     """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
     resolved = {"method": config.method, "model": model_name(model), "env": env.settings if env else {}}
     pins = {"env_keys_given": sorted(config.env), "task_stamp": env and env.tasks.stamp()}
-    labels = {"labels": env.labels if env else ()}
+    labels = {"labels": env.labels if env else (), "reference": env and env.reference}
     return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins | labels
 
 

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from envhub.errors import InputError, did_you_mean
-from envhub.hub.loading import Environment, EnvSource, environment
+from envhub.hub.loading import Environment, EnvSource, environment, name_of
 from envhub.store.database import Store
 from envhub.store.runs import Run, find_run, list_runs
 from envhub.validation import validate
@@ -24,7 +24,7 @@ def run_to_resume(store: Store, source: EnvSource | None, asked: RunConfig) -> R
             )
         return run
     runs = [run for run in list_runs(store) if run.method == asked.method]
-    name = source if isinstance(source, str | None) else environment(source, asked.env).name
+    name = environment(source, asked.env).name if callable(source) else name_of(source) if source else None
     if latest := next((run for run in runs if name in (run.env, None)), None):
         return latest
     of = f" of {name!r}" if name else ""
@@ -38,9 +38,9 @@ def resumed(
     """The environment, and the stored settings under the given ones."""
     then: dict[str, Any] = earlier.config | earlier.config.get("asked", {})
     then["environment"] = [earlier.env, earlier.env_version] if then["task_stamp"] else None
-    if source is None and earlier.env_version:
-        source = earlier.env
-    if isinstance(source, str) and source != earlier.env:
+    if source is None:
+        source = then.get("reference") or (earlier.env if earlier.env_version else None)
+    if isinstance(source, str) and name_of(source) != earlier.env:
         raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {source}.")
     stored = {key: then[key] for key in kind.model_fields.keys() & then.keys() - _CHOSEN_ANEW}
     if stored.get("loss", "").startswith("custom:") and "loss" not in given:
