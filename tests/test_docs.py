@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from envhub.evaluation.settings import EvalSettings
-from envhub_trainer import TrainConfig
+from envhub_trainer import SftConfig, TrainConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("environments/*/README.md")]
@@ -19,12 +19,14 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
-    assert "envhub" in runpy.run_path(str(tmp_path / "example.py"), run_name="__main__")
+    assert runpy.run_path(str(tmp_path / "example.py"), run_name="__main__").keys() & {"envhub", "result"}
 
 
-@pytest.mark.parametrize(("page", "settings"), [("training", TrainConfig), ("evaluation", EvalSettings)])
+@pytest.mark.parametrize(
+    ("page", "settings"), [("training", TrainConfig), ("training sft", SftConfig), ("evaluation", EvalSettings)]
+)
 def test_every_setting_is_documented(page, settings):
-    text = (ROOT / "docs" / f"{page}.md").read_text()
+    text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in page.split())
     assert [name for name in settings.model_fields if f"`{name}`" not in text] == []
 
 

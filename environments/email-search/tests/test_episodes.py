@@ -1,0 +1,141 @@
+import json
+
+import pytest
+from gymnasium.utils.env_checker import check_env
+from hypothesis import given
+from hypothesis import strategies as st
+from office import BOB, QUESTION, build_index, use, write_questions
+
+import envhub
+from endpoints import completion, serve
+from envhub_email_search.matching import abstains, matches
+
+
+@pytest.fixture(scope="module")
+def office(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("office")
+    index = build_index(folder / "index.sqlite")
+    unanswerable = {"question": "Who is the landlord's cat?", "answer": "I don't know", "message_ids": []}
+    files = [write_questions(folder / f"{name}.jsonl", row) for name, row in (("a", {}), ("b", unanswerable))]
+
+    def begin(answerable=True, **settings):
+        env = envhub.make("email-search", index=index, questions=files[not answerable], **settings)
+        env.reset(options={"task": env.tasks()[0].id})
+        return env
+
+    return begin
+
+
+def test_a_search_shows_handles_that_can_be_read_and_cited(office):
+    env = office()
+    found = use(env, "search_emails", keywords=["renting"])[0]
+    assert found == "m1 | 2024-03-01 | lee@example.org | Office rent | The rent is $1,200 from April."
+    assert use(env, "read_email", message_id="m1")[0] == use(env, "read_email", message_id="<rent@example.com>")[0]
+    _, reward, info = use(env, "return_final_answer", answer="It is 1200 dollars.", sources=["m1"])
+    assert reward == pytest.approx(1 + 0.1 + 0.1 * 6 / 10)
+    assert [info["metrics"][name] for name in ("accuracy", "found", "read", "cited", "turns")] == [1, 1, 1, 1, 4]
+
+
+def test_a_long_email_is_paged_and_the_query_day_lasts_to_its_end(office):
+    env = office(page_chars=400)
+    pages = [use(env, "read_email", message_id="<lunch@example.com>", page=page)[0] for page in (1, 2, 3, 4)]
+    assert "Subject: Lunch" in pages[0] and pages[2].endswith("END\n[page 3 of 3]") and "pages 1 to 3" in pages[3]
+    assert "".join(pages).count("Lorem") == 60
+
+
+@pytest.mark.parametrize("reference", ["<bobs@example.com>", "later@example.com", "m1", "3", 3, 4, "' OR 1 --"])
+def test_hidden_mail_reads_as_absent_mail_does(office, reference):
+    env = office()
+    assert use(env, "read_email", message_id=reference)[0] == use(env, "read_email", message_id="<no@such>")[0]
+
+
+TEXT = st.one_of(
+    st.sampled_from(["rent", "secret", "bob", "OR", "*", '"', "NEAR(", "body:rent", "-a", "\0"]), st.text()
+)
+ADDRESS = st.one_of(st.none(), st.sampled_from([BOB, "lee@example.org", "%", "bob"]), st.text())
+DATE = st.one_of(st.none(), st.sampled_from(["2024-03-06", "2030", "2030-1-1", "9999-12-31T23:59:59-12:00", "~"]))
+
+
+@given(st.lists(TEXT, max_size=2), ADDRESS, ADDRESS, DATE, DATE, st.none() | st.integers())
+def test_no_search_reaches_another_inbox_or_later_mail(office, keywords, sender, to, after, before, count):
+    filters = {"from_addr": sender, "to_addr": to, "sent_after": after, "sent_before": before, "max_results": count}
+    with office() as env:
+        for arguments in ({"keywords": keywords}, filters, {"sent_before": before}, {"keywords": keywords, **filters}):
+            text = use(env, "search_emails", **arguments)[0]
+            assert "SECRET" not in text and "Bob" not in text and "rise" not in text
+            assert not text.startswith("Error") or "is not a date" in text
+
+
+def finish(env, answer, sources=(), searches=0):
+    for _ in range(searches):
+        use(env, "search_emails", keywords=["rent"])
+    return use(env, "return_final_answer", answer=answer, sources=list(sources))[1]
+
+
+def test_the_worst_of_each_verdict_beats_the_best_of_the_next(office):
+    close = office()
+    use(close, "read_email", message_id="<rent@example.com>")
+    correct, abstained = finish(office(), "$1,200", ["x"], searches=9), finish(office(), "I don't know")
+    wrong = [finish(close, "$900", ["m1"], searches=1), finish(office(), "$900")]
+    assert correct > abstained > wrong[0] > wrong[1] > office().step("$1,200")[1] == finish(office(), " ") == -1
+
+
+def test_running_out_of_turns_is_malformed(office):
+    assert use(office(max_turns=1), "search_emails", keywords=["rent"])[1] == -1
+
+
+def test_on_an_unanswerable_question_only_abstaining_is_correct(office):
+    assert finish(office(answerable=False), "I don't know") > 1 > 0 > finish(office(answerable=False), "Tom")
+
+
+def test_citing_everything_earns_what_citing_nothing_does(office):
+    both = ["<rent@example.com>", "<lunch@example.com>"]
+    assert finish(office(), "$1,200", both) == finish(office(), "$1,200") < finish(office(), "$1,200", both[:1])
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "right"),
+    [
+        ("It was sent on March 5th, 2024.", "2024-03-05", True),
+        ("713.853.5705", "(713) 853-5705", True),
+        ("LEE@example.org.", "lee@example.org", True),
+        ("$1200.00", "$1,200", True),
+        ("$1,200 or $900", "$1,200", False),
+        ("$900, $1,200, $1,500", "$1,200", False),
+        ("not $1,200", "$1,200", False),
+        ("$11,200", "$1,200", False),
+        ("kim@example.org lee@example.org", "lee@example.org", False),
+        ("2024-05-03", "2024-03-05", False),
+        ("Monday or Friday", "Friday", False),
+    ],
+)
+def test_matching(answer, reference, right):
+    assert matches(answer, [reference], "Was it Monday or Friday?") is right
+
+
+def test_a_guess_beside_i_dont_know_is_a_guess():
+    assert abstains("Sorry, I do not know.", "Q") and not abstains("I don't know. $900", "Q")
+
+
+def test_a_judge_grades_what_matching_cannot_and_the_labels_say_which(office):
+    asked = []
+
+    def judge(path, body, headers):
+        asked.append(json.loads(body["messages"][-1]["content"]))
+        return completion('{"reason": "same", "pass": true}')
+
+    with serve(judge) as url:
+        env = office(judge={"model": "wise", "base_url": url})
+        assert finish(env, "twelve hundred") > 1 > 0 > finish(office(), "twelve hundred")
+    assert asked == [{"question": QUESTION["question"], "reference": "$1,200", "answer": "twelve hundred"}]
+    assert (env.labels(), office().labels()) == (["judged by wise"], ["graded by match"])
+
+
+def test_with_nothing_imported_it_runs_on_synthetic_mail_and_says_so(cli):
+    check_env(envhub.make("email-search"), skip_render_check=True)
+    code, out, _ = cli("eval", "email-search", "-m", "expert", "-m", "random", "-n", 30, "--json")
+    expert, random = json.loads(out)["results"]
+    assert code == 0 and expert["metrics"]["accuracy"] == 1 and random["metrics"]["accuracy"] == 0
+    assert expert["success_ci95"] == pytest.approx([30 / (30 + 1.96**2), 1], abs=1e-3)
+    assert "synthetic" in cli("leaderboard")[1] and "synthetic" in cli("results")[1]
+    assert cli("verify", expert["id"])[0] == 0
