@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 
 DONT_KNOW = "I don't know"
 MAX_ANSWER_CHARS = 5000
@@ -11,13 +12,16 @@ _FILLER = frozenset(
     re.findall(
         r"\w+",
         "a an the it its this that is was are were be been by from to on at in of for with as and you your i my me "
-        "email emails mail message sent sender subject answer according says said gives given dated usd dollars",
+        "email emails mail message sent sender subject answer according says said gives given dated usd dollars "
+        "recipient address date amount",
     )
 )
 _HEDGES = frozenset(("or", "not", "no", "either", "maybe", "possibly"))
 _APOLOGY = frozenset(
     re.findall(
-        r"\w+", "sorry no not such any could couldnt cannot cant did didnt find found there inbox about matching"
+        r"\w+",
+        "sorry no not such any could couldnt cannot cant did didnt do dont does doesnt find found there inbox mailbox "
+        "about matching say mention mentions contain contains information unable because",
     )
 )
 _MONTH_NAMES = "january february march april may june july august september october november december"
@@ -32,6 +36,17 @@ _DATES = (
 )
 _PHONE = re.compile(r"(?<![\d.])(?:\+?1[-. ]?)?\(?(\d{3})\)?[-. /]?(\d{3})[-. ]?(\d{4})(?!\d)")
 _WORD = re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+|\d+(?:\.\d+)?|[^\W\d]+")
+_SCALES = {"k": 3, "thousand": 3, "m": 6, "mm": 6, "million": 6, "b": 9, "bn": 9, "billion": 9}
+_SCALED = re.compile(
+    r"([$€£¥] ?)?(?<![\w.,])(\d{1,15}(?:,\d{3})*(?:\.\d+)?) ?(thousand|million|billion|(?(1)(?:k|mm?|bn?)|(?!)))\b"
+)
+_SPELLINGS = (
+    (r"\bsept\b", "sep"),
+    *((rf"\b(?:mon|tues|wednes|thurs|fri|satur|sun)day,? (?={date})", "") for date in _DATES),
+    (r"(?<=\d):00(?= ?[ap]\.?m\b)", ""),
+    (r"(?<![\w.])\.(?=\d)", "0."),
+    (r"(?:^|(?<=[ ($€£¥]))[-\u2212](?=[$€£¥]?\d)", "minus "),
+)
 
 
 def words(text: str) -> list[str]:
@@ -50,8 +65,9 @@ def matches(answer: str, references: Iterable[str], question: str) -> bool:
 
     So a sentence passes, and a list of candidates does not.
     """
-    said, asked = words(answer[:MAX_ANSWER_CHARS]), words(question)
-    forms = [form for form in map(words, references) if form]
+    said, asked = _graded_words(answer[:MAX_ANSWER_CHARS]), _graded_words(question)
+    comparable = (one for one in references if not _other_currency(answer, one))
+    forms = [form for form in map(_graded_words, comparable) if form]
     for form in forms if len(answer) <= MAX_ANSWER_CHARS else ():
         if (rest := _without(said, form)) is None:
             continue
@@ -67,6 +83,23 @@ def abstains(answer: str, question: str) -> bool:
     said = words(answer[:MAX_ANSWER_CHARS])
     rests = (_without(said, phrase.split()) for phrase in ("dont know", "do not know"))
     return any(rest is not None and set(rest) <= {*_FILLER, *_APOLOGY, *words(question)} for rest in rests)
+
+
+def _graded_words(text: str) -> list[str]:
+    """Figures are read for their value: $5M is $5,000,000, and neither is -$5M."""
+    text = _SCALED.sub(_in_full, " ".join(text.casefold().split()))
+    for pattern, plain in _SPELLINGS:
+        text = re.sub(pattern, plain, text)
+    return words(text)
+
+
+def _in_full(match: re.Match[str]) -> str:
+    return f"{match[1] or ''}{Decimal(match[2].replace(',', '')).scaleb(_SCALES[match[3]]):f}"
+
+
+def _other_currency(answer: str, reference: str) -> bool:
+    said, meant = ({sign for sign in text if unicodedata.category(sign) == "Sc"} for text in (answer, reference))
+    return bool(said and meant and said.isdisjoint(meant))
 
 
 def _without(said: list[str], phrase: list[str]) -> list[str] | None:

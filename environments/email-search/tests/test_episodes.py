@@ -100,6 +100,18 @@ def test_citing_everything_earns_what_citing_nothing_does(office):
         ("713.853.5705", "(713) 853-5705", True),
         ("LEE@example.org.", "lee@example.org", True),
         ("$1200.00", "$1,200", True),
+        ("$4,700,000", "$4.7MM", True),
+        ("50 thousand dollars", "$50k", True),
+        ("Wednesday, Sept 5, 2001", "2001-09-05", True),
+        ("The recipient was lee@example.org", "lee@example.org", True),
+        ("3 pm", "3:00 p.m.", True),
+        ("$0.50", "$.50", True),
+        ("$50", "$.50", False),
+        ("$5", "$5 million", False),
+        ("5000000", "5 m", False),
+        ("5%", "-5%", False),
+        ("-$500", "$500", False),
+        ("€500", "$500", False),
         ("$1,200 or $900", "$1,200", False),
         ("$900, $1,200, $1,500", "$1,200", False),
         ("not $1,200", "$1,200", False),
@@ -115,6 +127,7 @@ def test_matching(answer, reference, right):
 
 def test_a_guess_beside_i_dont_know_is_a_guess():
     assert abstains("Sorry, I do not know.", "Q") and not abstains("I don't know. $900", "Q")
+    assert abstains("I don't know. The mail does not say.", "Q")
 
 
 def test_a_judge_grades_what_matching_cannot_and_the_labels_say_which(office):

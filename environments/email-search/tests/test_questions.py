@@ -136,3 +136,27 @@ def test_ask_answers_with_sources_and_names_invented_ones(cli, index):
         code, out, _ = cli("email-search", "ask", "Rent?", "--model", f"m@{url}", "--index", index, "--inbox", ANN)
     assert code == 0 and "The rent is $1,200" in out and "\x1b" not in out
     assert "Office rent  <rent@example.com>" in out and "not in this mail: m7" in out
+
+
+@pytest.mark.parametrize(
+    ("field", "cell", "items"),
+    [
+        ("aliases", "$1,200; O'Brien <o@b>", ("$1,200", "O'Brien <o@b>")),
+        ("aliases", str(["$1,200", "O'Brien"]), ("$1,200", "O'Brien")),
+        ("message_ids", "a@b c@d", ("a@b", "c@d")),
+    ],
+)
+def test_a_cells_list_splits_only_between_its_items(field, cell, items, tmp_path):
+    assert getattr(load(write_questions(tmp_path / "q.jsonl", {field: cell}))[0], field) == items
+
+
+def test_a_title_above_the_header_shows_in_the_error(tmp_path):
+    (file := tmp_path / "q.csv").write_text("Export,\nquestion,answer\n")
+    with pytest.raises(envhub.InputError, match="columns are: export"):
+        load(str(file))
+
+
+def test_mail_that_gave_no_usable_question_is_left_for_another_model(cli, tmp_path):
+    command = ("email-search", "generate", tmp_path / "made.jsonl", "-n", 8, "--json", "--model")
+    with serve(lambda *request: completion("Hello!")) as weak, serve(writer([])) as strong:
+        assert [json.loads(cli(*command, f"m@{url}")[1])["written"] for url in (weak, strong)] == [0, 2]

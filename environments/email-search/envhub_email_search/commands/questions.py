@@ -72,6 +72,8 @@ def generate(
         return
     say(f"Added {tally['written']:,} model-written questions to {output}, from {len(todo):,} requests.")
     say(f"Dropped {tally['dropped']:,} that were malformed, or cited mail that the model was not shown.")
+    if todo and not tally["written"]:
+        say("None was usable. Try the same command with a stronger --model.")
     if tally["failed_requests"]:
         say(f"{tally['failed_requests']:,} requests failed. The same command tries them again.")
     say("Free-form answers need a judge: --set questions=FILE --set judge.model=MODEL")

@@ -74,7 +74,8 @@ def write_questions(
             batch = by_id[episode.task]
             offered, shown = _offered(episode.calls[0].reply.text if episode.calls else ""), _shown(index, batch)
             kept = [question for item in offered if (question := _checked(item, batch.owner, shown))]
-            journal.add(batch.id, kept, model)
+            if kept or not offered:  # Otherwise it stays to do, perhaps for a better model.
+                journal.add(batch.id, kept, model)
             yield {"written": len(kept), "dropped": len(offered) - len(kept)}
 
 

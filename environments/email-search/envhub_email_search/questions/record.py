@@ -5,11 +5,12 @@ import re
 from datetime import date
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from envhub_email_search.view import moment
 
 Split = Literal["train", "val", "test"]
+_QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*{quote}" for quote in "'\"")
 
 
 class Question(BaseModel):
@@ -29,7 +30,7 @@ class Question(BaseModel):
 
     @field_validator("message_ids", "aliases", mode="before")
     @classmethod
-    def _from_cell(cls, value: Any) -> Any:
+    def _from_cell(cls, value: Any, info: ValidationInfo) -> Any:
         """A spreadsheet's cell holds a list as JSON, as Python or NumPy print it, or with separators."""
         if not isinstance(value, str):
             return value
@@ -39,7 +40,12 @@ class Question(BaseModel):
             listed = None
         if isinstance(listed, list):
             return listed
-        return re.findall(r"<[^<>]+>", value) or re.findall(r"[^\s,;|\[\]'\"][^,;|\[\]'\"]*", value)
+        if info.field_name == "message_ids":
+            return re.findall(r"<[^<>]+>", value) or re.findall(r"[^\s,;|\[\]'\"]+", value)
+        # An answer may hold commas and apostrophes, and a piece of one is not right.
+        if value.startswith("[") and value.endswith("]"):
+            return [re.sub(r"\\(.)", r"\1", quoted[1:-1]) for quoted in re.findall(_QUOTED, value)]
+        return [alias for alias in re.split("[;|]", value) if alias.strip()]
 
     @field_validator("query_date", mode="before")
     @classmethod

@@ -65,6 +65,8 @@ def _read(file: Path) -> Iterator[Question]:
         except ValidationError as error:
             problem = error.errors()[0]
             reason = "it is missing" if problem["type"] == "missing" else problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "missing" and problem["loc"][0] not in [key.strip().lower() for key in row]:
+                reason += f". The columns are: {', '.join(row)[:200]}"
             raise envhub.InputError(f"{row.where}, {problem['loc'][0]}: {reason.rstrip('.')}.") from None
         if not question.message_ids and not abstains(question.answer, question.question):
             raise envhub.InputError(
