@@ -81,7 +81,7 @@ def _csv(file: Path) -> Iterator[Row]:
             elif "".join(cells[len(names) :]).strip():
                 raise InputError(
                     f"{file}, line {reader.line_num}: {len(cells)} cells stand under {len(names)} headings. "
-                    f"Put quotes around a cell that holds {separator!r}."
+                    f"The headings must come first, and a cell that holds {separator!r} needs quotes."
                 )
             else:
                 pairs = zip(names, cells + [""] * len(names), strict=False)
@@ -91,8 +91,12 @@ def _csv(file: Path) -> Iterator[Row]:
         raise InputError(f"{file}, line {reader.line_num}: {error}. Check its quotes.") from None
 
 
+def column_name(heading: str) -> str:
+    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+
+
 def _names(cells: list[str], file: Path) -> list[str]:
-    names = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
+    names = list(map(column_name, cells))
     if repeated := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{file} has two columns named {repeated!r}. Rename one.")
     return names

@@ -66,6 +66,13 @@ USER, OLD, NEW = ({"role": role, "content": text} for role, text in [("user", "Q
         ({"prompt": "Q", "completion": '{"city": "Lima"}'}, ['{"city": "Lima"}']),
         ({"prompt": "Q", "completion": '[{"city": "Lima"}]'}, ['[{"city": "Lima"}]']),
         ({"request": {"messages": [USER, OLD, USER]}, "response": {"choices": [{"message": NEW}]}}, ["N"]),
+        ({"messages": [USER, OLD | {"weight": "0"}, USER, NEW]}, ["N"]),
+        ({"prompt": [USER], "completion": [OLD | {"weight": 0}, USER, NEW]}, ["N"]),
+        ({"prompt": "2 - 2", "completion": 0}, ["0"]),
+        ({"prompt": "Q", "completion": '{"role": "admin"}'}, ['{"role": "admin"}']),
+        ({"request": {"messages": [USER, OLD, USER]}, "response": None}, []),
+        ({"request": {"messages": [USER, OLD, USER]}, "response": {"error": {"message": "Busy"}}}, []),
+        ({"request": {"messages": [USER]}, "response": {"choices": [{"message": NEW, "finish_reason": "length"}]}}, []),
     ],
 )
 def test_which_replies_a_chat_teaches(row, replies, tmp_path):
@@ -80,6 +87,19 @@ def test_a_bad_chat_gives_its_line(row, tmp_path):
     (tmp_path / "a.jsonl").write_text(f"{json.dumps({'messages': [USER, NEW]})}\n{json.dumps(row)}")
     with pytest.raises(envhub.InputError, match="line 2"):
         read_chats(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("field", [{"weight": 0.5}, {"function_call": {"name": "f", "arguments": "{}"}}])
+def test_a_reply_that_would_be_learned_wrongly_is_refused(field, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [USER, NEW | field]}))
+    with pytest.raises(envhub.InputError, match=f"line 1.*{next(iter(field))}"):
+        read_chats(tmp_path / "a.jsonl")
+
+
+def test_a_system_prompt_beside_the_messages_is_kept(tmp_path):
+    (tmp_path / "a.csv").write_text("system,prompt,completion\nBe brief,Q,N")
+    [call] = read_chats(tmp_path / "a.csv")[0].calls()
+    assert [(one.role, one.text) for one in call.observation.messages] == [("system", "Be brief"), ("user", "Q")]
 
 
 def test_a_data_folder_stays_under_the_home(home):

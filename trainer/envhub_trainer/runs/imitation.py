@@ -69,6 +69,8 @@ def _as_rows(
     for lesson in lessons:
         calls: list[Call] = []
         try:
+            if not lesson.calls:
+                raise InputError("It has no complete reply to learn from.")
             for call in lesson.calls:
                 tokens = renderer.written(call.observation, call.reply, calls)
                 if len(tokens.prompt) + len(tokens.sampled) > context:

@@ -60,8 +60,8 @@ def source_of_lessons(run: OpenRun[SftConfig]) -> Source:
 
 
 def _from_file(file: Path) -> list[Lesson]:
-    lessons = [Lesson(chat.where, calls) for chat in read_chats(file) if (calls := chat.calls())]
-    if not lessons:
+    lessons = [Lesson(chat.where, chat.calls()) for chat in read_chats(file)]
+    if not any(lesson.calls for lesson in lessons):
         raise InputError(f"{file} holds no assistant's reply to learn from.")
     return lessons
 
