@@ -40,7 +40,7 @@ def contestant(model: ModelLike, env: Environment, settings: EvalSettings, store
             raise InputError(f"{env.name} has no {name} player.")
         return Contestant(Player(name=name, kind="scripted"))
     if name.startswith("run:"):
-        return _checkpoint(name, settings, store)
+        return _checkpoint(name, env, settings, store)
     at_url = re.fullmatch(r"(.+?)@(https?://.*)", name)
     if at_url or settings.base_url:
         name, url = (at_url[1], plain_url(at_url[2])) if at_url else (name, settings.base_url)
@@ -59,15 +59,18 @@ def _sampling(settings: EvalSettings, defaults: dict[str, Any]) -> dict[str, Any
     return {"temperature": temperature} | {name: value for name, value in optional.items() if value}
 
 
-def _checkpoint(reference: str, settings: EvalSettings, store: Store) -> Contestant:
+def _checkpoint(reference: str, env: Environment, settings: EvalSettings, store: Store) -> Contestant:
     run, step, folder = find_checkpoint(store, reference)
+    defaults = dict(run.config)
+    if run.env != env.name:  # A limit made for another task would cut its replies, and pass for forgetting.
+        defaults["max_tokens"] = max(defaults["max_tokens"], env.recommended.get("max_tokens", _LOCAL_MAX_TOKENS))
     player = Player(
         name=f"run:{run.name}@{step}",
         kind="local",
         base=run.model,
         trained_on=run.env,
         weights=_stamp(folder),
-        sampling=_sampling(settings, run.config),
+        sampling=_sampling(settings, defaults),
     )
     return Contestant(player, adapter=folder)
 

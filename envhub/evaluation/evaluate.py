@@ -70,7 +70,7 @@ def evaluate(
     with Store() as store:
         # Every name is checked before anything is paid for.
         loaded = [environment(source, chosen.env) for source in sources]
-        fields = [[contestant(model, env, chosen, store) for model in named] for env in loaded]
+        fields = [_distinct([contestant(model, env, chosen, store) for model in named]) for env in loaded]
         exams = [describe_exam(env, chosen.split, chosen.n, chosen.seed) for env in loaded]
         _check(chosen, exams, fields[0])
         tables = [
@@ -82,6 +82,11 @@ def evaluate(
             results.settle(store, scored)
     pairs = (compare(first, second) for table in tables for first, second in combinations(table, 2))
     return Evaluation(scored, [pair for pair in pairs if pair])
+
+
+def _distinct(field: list[Contestant]) -> list[Contestant]:
+    """One model may be named in two ways, such as run:NAME and run:NAME@STEP."""
+    return [who for place, who in enumerate(field) if who not in field[:place]]
 
 
 def _check(settings: EvalSettings, exams: list[Exam], field: list[Contestant]) -> None:
@@ -113,11 +118,11 @@ class _Sitting:
         new = Claim(**identity, exam=self.exam, player=player, rollouts=settings.rollouts)  # type: ignore[arg-type]
         with claim_lock(f"eval+{key}", f"Another process is evaluating {player.name} on this test. Let it finish."):
             claim = results.begin(self.store, new, key, settings.fresh)
+            refused = results.refused_before(self.store, claim.id)
             results.drop_failures(self.store, claim.id)
             outcomes = {(one.group, one.rollout): Outcome.of(one) for one in results.episodes_of(self.store, claim.id)}
             if outcomes:
                 log.warning("Resuming %s on %s: %d episodes are done.", player.name, self.env.name, len(outcomes))
-            refused: set[str] = set()
             if len(outcomes) < self.exam.tasks * claim.rollouts:
                 try:
                     with open_policy(self.who, claim.id, settings, refused) as policy:

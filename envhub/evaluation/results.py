@@ -54,6 +54,12 @@ def begin(store: Store, claim: Claim, resume_key: str, fresh: bool) -> Claim:
     return claim
 
 
+def refused_before(store: Store, result: str) -> set[str]:
+    """What its endpoint would not take in an earlier sitting, which the next one may not meet again."""
+    rows = store.query("SELECT scores FROM results WHERE id = ? AND scores NOT NULL", result)
+    return {name for row in rows for name in Scores.model_validate_json(row["scores"]).refused_parameters}
+
+
 def drop_failures(store: Store, result: str) -> None:
     """Make room to play its failed episodes again."""
     with store.transaction() as connection:

@@ -1,15 +1,18 @@
 """An evaluation's settings."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
+from envhub.errors import redact
 from envhub.evaluation.records import MAX_EPISODES
 from envhub.sdk.tasks import Split
 from envhub.validation import plain_url
 
 _Price = Annotated[float, Field(ge=0)]
-_OWN_FIELDS = {"model", "messages", "tools", "stream", "n"}
+_OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "seed", "temperature"}
+_SECRET_FIELD = re.compile(r"api.?key|authorization|password|secret", re.I)
 
 
 class EvalSettings(BaseModel):
@@ -31,7 +34,7 @@ class EvalSettings(BaseModel):
     base_url: str | None = None
     api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     concurrency: int | None = Field(default=None, ge=1, le=4096)
-    timeout: float = Field(default=120.0, gt=0)
+    timeout: float = Field(default=120.0, gt=0, le=86_400)
     retries: int = Field(default=8, ge=0, le=100)
     prices: dict[str, tuple[_Price, _Price]] = {}
     fresh: bool = False
@@ -46,4 +49,6 @@ class EvalSettings(BaseModel):
     def _leaves_the_test_alone(cls, extra: dict[str, Any]) -> dict[str, Any]:
         if taken := _OWN_FIELDS & extra.keys():
             raise ValueError(f"envhub sets {min(taken)!r} itself")
+        if any(_SECRET_FIELD.search(name) or redact(str(value)) != str(value) for name, value in extra.items()):
+            raise ValueError("these are stored and exported, so they may hold no secret. Use api_key_env")
         return extra

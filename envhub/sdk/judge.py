@@ -6,7 +6,7 @@ import re
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from envhub.errors import InfrastructureError, InputError
@@ -40,13 +40,20 @@ class Judge(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str = Field(min_length=1)
+    """A name, or NAME@URL as in `envhub eval`."""
     base_url: str | None = None
     """By default `OPENAI_BASE_URL`, or OpenAI."""
     api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The name of the environment variable that holds the key."""
     rubric: str | None = None
-    timeout: float = Field(default=120.0, gt=0)
+    timeout: float = Field(default=120.0, gt=0, le=86_400)
     retries: int = Field(default=8, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _at_url(cls, given: Any) -> Any:
+        at_url = isinstance(given, dict) and re.fullmatch(r"(.+?)@(https?://.*)", str(given.get("model")).strip())
+        return given | {"model": at_url[1], "base_url": at_url[2]} if at_url else given
 
     @field_validator("base_url")
     @classmethod

@@ -271,3 +271,26 @@ def test_the_command_prints_the_table_or_the_promised_keys(cli):
     for result in json.loads(cli(*command, "--json")[1])["results"]:
         assert result.keys() >= {"id", "model", "episodes", "errors", "reward", "ci95", "metrics"}
         assert result["episodes"] == 40 and result["ci95"][0] < result["reward"] < result["ci95"][1]
+
+
+def test_a_resumed_evaluation_still_says_which_parameters_were_refused():
+    def reasoning(path, body, headers):
+        refuses = "temperature" in body
+        return refusal(400, "Unsupported: temperature") if refuses else tic_tac_toe_player(path, body, headers)
+
+    with serve(reasoning) as sound, serve(lambda *request: refusal(500, "down")) as down:
+        first, again = (evaluate("tic-tac-toe", [f"a@{sound}", f"b@{down}"], n=2, retries=0)[0] for _ in range(2))
+    assert again.id == first.id and again.scores.refused_parameters == ("temperature",)
+
+
+def test_a_model_named_in_two_ways_plays_once():
+    with serve(tic_tac_toe_player) as url:
+        assert len(evaluate("tic-tac-toe", ["m", f"m@{url}"], base_url=url, n=2)) == 1
+
+
+@pytest.mark.parametrize("extra", [{"seed": 1}, {"temperature": 1}, {"api_key": "x"}, {"user": "sk-1234567890abcdef"}])
+def test_extra_fields_neither_undo_the_sampling_nor_store_a_key(extra, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-1234567890abcdef")
+    with pytest.raises(envhub.InputError, match="extra") as error:
+        evaluate("tic-tac-toe", "random", extra=extra)
+    assert "sk-" not in str(error.value)

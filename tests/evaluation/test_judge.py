@@ -121,3 +121,10 @@ def test_a_judge_can_be_a_setting():
         settings = {"judge": {"model": "other", "base_url": judge.base_url, "rubric": "idea"}}
         [result] = envhub.evaluate(Configured, adds_even_numbers, env=settings, split="train", progress=False).results
     assert "judge other" in result.exam.judges[0] and 0 < result.scores.rewards["judge"] < 1
+
+
+def test_a_judge_named_with_its_address_is_asked_there():
+    with judging() as (judge, cases):
+        named = envhub.Judge(model=f"judge@{judge.base_url}", retries=1)
+        assert named == judge
+        assert named.matches("a", "a") and len(cases) == 1

@@ -1,4 +1,5 @@
 import json
+from typing import ClassVar
 
 import pytest
 import torch
@@ -150,12 +151,13 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "aa"
 
 def test_a_chat_file_needs_no_environment_and_long_chats_are_named(cli, tiny_model, tmp_path):
     long = [{"role": "user", "content": "x" * 3000}, CHAT[1]]
-    rows = [{"messages": CHAT}, {"messages": long}, {"prompt": "Yo", "completion": "aa"}]
+    rows = [{"messages": CHAT}, {"messages": long}, {"prompt": "Yo", "completion": "aa"}, {"prompt": "Yo"}]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
     code, out, _ = cli("sft", "--data", file, "--model", tiny_model, "--json")
     result = json.loads(out)
     assert (code, result["conversations"], result["after"]) == (0, 2, None)
     assert "chats.jsonl, line 2. It is longer than the context" in result["warnings"][0]
+    assert "line 4. It has no complete reply" in result["warnings"][1]
     assert cli("runs", "show", result["run"])[0] == 0 and result["run"] in cli("runs")[1]
     assert "--model run:" in cli("sft", "--resume")[1]
     file.write_text(json.dumps(rows[0]))
@@ -176,3 +178,11 @@ def test_a_chat_file_needs_no_environment_and_long_chats_are_named(cli, tiny_mod
 def test_bad_input_is_explained(cli, arguments, cause):
     code, _, err = cli(*arguments.split())
     assert code == 2 and cause in err and "secret@" not in err
+
+
+def test_a_runs_short_reply_limit_does_not_follow_it_to_another_environment(quick):
+    class Other(Echo):
+        recommended: ClassVar = {"max_tokens": 6}
+
+    scored = envhub.evaluate([Echo, Other], f"run:{quick(steps=1).run}", n=1, progress=False).results
+    assert [result.player.sampling["max_tokens"] for result in scored] == [4, 6]
