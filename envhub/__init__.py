@@ -7,6 +7,8 @@ from envhub.errors import EnvhubError, InfrastructureError, InputError
 from envhub.version import __version__
 
 if TYPE_CHECKING:
+    from envhub import rewards
+    from envhub.authoring.check import check
     from envhub.evaluation.evaluate import evaluate
     from envhub.evaluation.playing import play
     from envhub.home import data_folder
@@ -14,11 +16,13 @@ if TYPE_CHECKING:
     from envhub.rows import read_rows
     from envhub.sdk.env import Config, Env, Step
     from envhub.sdk.judge import Judge
+    from envhub.sdk.mcp_tools import McpServer
     from envhub.sdk.messages import Message, Observation, ToolCall, ToolSchema
     from envhub.sdk.tasks import Task
     from envhub.sdk.tool_env import ToolEnv
     from envhub.sdk.tools import tool
     from envhub.sdk.trajectory import Trajectory
+    from envhub.task_files import load_tasks
     from envhub.terminal import printable
 
 __all__ = [
@@ -28,6 +32,7 @@ __all__ = [
     "InfrastructureError",
     "InputError",
     "Judge",
+    "McpServer",
     "Message",
     "Observation",
     "Step",
@@ -37,17 +42,23 @@ __all__ = [
     "ToolSchema",
     "Trajectory",
     "__version__",
+    "check",
     "data_folder",
     "evaluate",
+    "load_tasks",
     "make",
     "play",
     "printable",
     "read_rows",
+    "rewards",
     "tool",
 ]
 
 # Loaded on first use, so that `envhub --help` does not pay for gymnasium and numpy.
 _HOMES = {
+    "authoring.check": ["check"],
+    "sdk.mcp_tools": ["McpServer"],
+    "task_files": ["load_tasks"],
     "evaluation.evaluate": ["evaluate"],
     "evaluation.playing": ["play"],
     "home": ["data_folder"],
@@ -66,6 +77,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "rewards":
+            return import_module("envhub.rewards")
         for module, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f"envhub.{module}"), name)

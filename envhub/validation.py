@@ -25,7 +25,7 @@ def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model
                 hint = did_you_mean(key, known) or (f" Known: {', '.join(known)}." if known else "")
                 problems.append(f"unknown setting {key!r}.{hint}")
             else:
-                problems.append(f"{key}: {reason}." if key else f"{reason}.")
+                problems.append((f"{key}: " if key else "") + reason + ("" if reason.endswith("?") else "."))
         raise InputError(f"{where}: " + "\n  ".join(problems)) from None
 
 

@@ -17,7 +17,8 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path):
+def test_an_example_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "example.py").write_text(code)
     assert runpy.run_path(str(tmp_path / "example.py"), run_name="__main__").keys() & {"envhub", "result"}
 

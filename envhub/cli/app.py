@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from envhub.cli import evaluate, hub, leaderboard, results, runs, train, ui
+from envhub.cli import authoring, evaluate, hub, leaderboard, play, results, runs, train, ui
 from envhub.errors import EnvhubError, InputError, describe, redact
 from envhub.hub.names import COMMANDS
 from envhub.terminal import printable
@@ -22,6 +22,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("list")(hub.list_environments)
 app.command()(hub.info)
 app.command()(hub.install)
+app.command()(authoring.new)
+app.command()(play.play)
+app.command()(authoring.check)
 app.command()(train.train)
 app.command()(train.sft)
 app.add_typer(runs.app, name="runs")

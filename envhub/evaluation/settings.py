@@ -32,7 +32,7 @@ class EvalSettings(BaseModel):
     extra: dict[str, JsonValue] = {}
 
     base_url: str | None = None
-    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     concurrency: int | None = Field(default=None, ge=1, le=4096)
     timeout: float = Field(default=120.0, gt=0, le=86_400)
     retries: int = Field(default=8, ge=0, le=100)

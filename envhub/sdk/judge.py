@@ -43,7 +43,7 @@ class Judge(BaseModel):
     """A name, or NAME@URL as in `envhub eval`."""
     base_url: str | None = None
     """By default `OPENAI_BASE_URL`, or OpenAI."""
-    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The name of the environment variable that holds the key."""
     rubric: str | None = None
     timeout: float = Field(default=120.0, gt=0, le=86_400)

@@ -17,6 +17,8 @@ class Recording:
     """Answer from these records, and never call out."""
     declared: Collection[str] | None = None
     """The only models that it may call, because only they are in the result's fingerprint."""
+    stand_in: Callable[[str, dict[str, Any]], dict[str, Any]] | None = None
+    """Answers in place of the models, given a source and its request."""
 
     @contextmanager
     def into(self, records: list[dict[str, Any]]) -> Iterator[None]:
@@ -44,7 +46,7 @@ def recorded(source: str, request: dict[str, Any], ask: Callable[[], dict[str, A
             "its Config, an attribute or a global of its module."
         )
     if recording.replay is None:
-        response = ask()
+        response = recording.stand_in(source, request) if recording.stand_in else ask()
     else:
         kept = next((one for one in unused if (one["source"], one["request"]) == (source, request)), None)
         if kept is None:

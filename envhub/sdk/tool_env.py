@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
 from envhub.errors import InputError, did_you_mean
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.env import Env, Step
+from envhub.sdk.mcp_tools import McpServer, McpTool
 from envhub.sdk.messages import Message, Messages, Observation, ToolCall, as_messages
 from envhub.sdk.tasks import Task
 from envhub.sdk.tools import Marking, Tool, ToolResult, failure, marking
@@ -24,25 +26,53 @@ class ToolEnv(Env):
     """
 
     system: str = ""
-    tools: Sequence[Callable[..., Any]] = ()
-    """Plain functions. Methods marked with `@envhub.tool` are added, and can keep an episode's state on `self`."""
+    tools: Sequence[Callable[..., Any] | McpServer] = ()
+    """Plain functions and MCP servers. Methods marked with `@envhub.tool` are added, and can keep state on `self`."""
     rewards: Sequence[Callable[..., Any]] = ()
     metrics: Sequence[Callable[..., Any]] = ()
     max_turns = 10
+
+    _episode: ExitStack | None = None
+
+    def __init_subclass__(cls) -> None:
+        """Ready-made rewards know their range. Beside them, any other counts as 0 to 1."""
+        listed = vars(cls).get("rewards")
+        if isinstance(listed, Sequence) and any(isinstance(getattr(one, "bounds", None), tuple) for one in listed):
+            ends = zip(*(getattr(one, "bounds", (0.0, 1.0)) for one in listed), strict=True)
+            for name, values in zip(("min_reward", "max_reward"), ends, strict=True):
+                setattr(cls, name, vars(cls).get(name, sum(values)))
+
+    def setup(self, task: Task) -> Awaitable[None] | None:
+        """Make the episode's state, on `self`."""
+        return None
+
+    def cleanup(self) -> Awaitable[None] | None:
+        """Undo `setup`. It runs once for each that succeeded: at the next `reset`, or at `close`."""
+        return None
+
+    def close(self) -> None:
+        episode, self._episode = self._episode, None
+        if episode is not None:
+            episode.close()
 
     def start(self, task: Task) -> Observation | Messages | Awaitable[Observation | Messages]:
         if task.prompt is None:
             raise InputError(f"Task {task.id!r} has no prompt. {type(self).__name__}.tasks() must give each one.")
         for name in ("tools", "rewards", "metrics"):
-            if callable(getattr(self, name)):
+            if callable(getattr(self, name)) or isinstance(getattr(self, name), McpServer):
                 raise InputError(f"{type(self).__name__}.{name} must be a list of functions, even for one.")
         if not self.rewards:
             raise InputError(f"{type(self).__name__} has no rewards. List at least one reward function.")
         for scorer in (*self.rewards, *self.metrics):
             _parameters(scorer)  # A mistake shows now, before any model time is spent.
-        self._tools: dict[str, Tool] = {}
+        ToolEnv.close(self)
+        episode = self._episode = ExitStack()
+        resolve(self.setup(task))
+        episode.callback(lambda: resolve(self.cleanup()))
+        listed = (tool for one in self.tools for tool in _tools_of(one, episode))
+        self._tools: dict[str, Tool | McpTool] = {}
         methods = (Tool(getattr(self, name), marked) for name, marked in _marked_methods(type(self)).items())  # type: ignore[arg-type]
-        for tool in (*map(Tool, self.tools), *methods):
+        for tool in (*listed, *methods):
             if self._tools.setdefault(tool.schema.name, tool) is not tool:
                 raise InputError(f"{type(self).__name__} has two tools named {tool.schema.name!r}.")
         self._counts = {"tool_calls": 0, "tool_errors": 0}
@@ -81,6 +111,10 @@ class ToolEnv(Env):
         return Step(results, rewards=_score(self.rewards, facts), metrics=metrics, done=True)
 
 
+def _tools_of(source: Callable[..., Any] | McpServer, episode: ExitStack) -> Sequence[Tool | McpTool]:
+    return source.tools(episode) if isinstance(source, McpServer) else [Tool(source)]
+
+
 def _score(scorers: Sequence[Callable[..., Any]], facts: dict[str, Any]) -> dict[str, Any]:
     scores: dict[str, Any] = {}
     for scorer in scorers:
@@ -100,6 +134,8 @@ def _name(scorer: Any) -> str:
 
 
 def _parameters(scorer: Callable[..., Any]) -> list[str]:
+    if inspect.isclass(scorer):
+        raise InputError(f"{scorer.__name__} is a class. List an instance of it, as in {scorer.__name__}().")
     wanted = []
     for name, parameter in inspect.signature(scorer).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:

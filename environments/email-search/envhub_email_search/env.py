@@ -57,6 +57,7 @@ class EmailSearch(envhub.ToolEnv):
         return MailIndex(self.config.index_file())
 
     def close(self) -> None:
+        super().close()
         if "index" in vars(self):
             vars(self).pop("index").close()
 

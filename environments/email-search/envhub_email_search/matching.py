@@ -16,6 +16,7 @@ _FILLER = frozenset(
         "recipient address date amount",
     )
 )
+_NOT_KNOWING = ("dont know", "do not know", "couldnt find", "could not find", "cant find", "cannot find")
 _HEDGES = frozenset(("or", "not", "no", "either", "maybe", "possibly"))
 _APOLOGY = frozenset(
     re.findall(
@@ -81,7 +82,7 @@ def matches(answer: str, references: Iterable[str], question: str) -> bool:
 def abstains(answer: str, question: str) -> bool:
     """It says that it does not know, and offers no guess besides."""
     said = words(answer[:MAX_ANSWER_CHARS])
-    rests = (_without(said, phrase.split()) for phrase in ("dont know", "do not know"))
+    rests = (_without(said, phrase.split()) for phrase in _NOT_KNOWING)
     return any(rest is not None and set(rest) <= {*_FILLER, *_APOLOGY, *words(question)} for rest in rests)
 
 

@@ -126,7 +126,8 @@ def test_matching(answer, reference, right):
 
 
 def test_a_guess_beside_i_dont_know_is_a_guess():
-    assert abstains("Sorry, I do not know.", "Q") and not abstains("I don't know. $900", "Q")
+    assert abstains("Sorry, I do not know.", "Q") and abstains("I couldn't find it.", "Q")
+    assert not abstains("I don't know. $900", "Q")
     assert abstains("I don't know. The mail does not say.", "Q")
 
 

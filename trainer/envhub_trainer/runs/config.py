@@ -111,7 +111,7 @@ class SftConfig(RunConfig):
     rollouts: int = Field(default=1, ge=1, le=1024)
     min_reward: float | None = None
     base_url: str | None = None
-    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    api_key_env: str = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     data: Path | None = None
 
     epochs: int = Field(default=1, ge=1, le=1000)

@@ -1,0 +1,180 @@
+"""Tools that an MCP server provides."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from envhub.errors import InfrastructureError, InputError, describe, did_you_mean, missing_extra, redact
+from envhub.sdk.awaiting import resolve
+from envhub.sdk.messages import ToolSchema
+from envhub.sdk.schemas import problems_with
+from envhub.sdk.tools import MAX_ARGUMENT_CHARS, ToolResult, failure
+
+_SECONDS_TO_STOP = 10.0
+
+
+class McpServer:
+    """An entry of a ToolEnv's `tools`, which stands for the server's tools.
+
+    Args:
+        server: The command that starts it, as a list, or its URL.
+        only: The names of the tools to offer. By default, all.
+        per_episode: Give each episode a connection of its own, and so a process, for a server that keeps state.
+        env: Variables for the command, which inherits only a few, such as PATH.
+        headers: For the URL.
+        timeout: Seconds for starting, and for each call. Past it, the episode is an error.
+    """
+
+    def __init__(
+        self,
+        server: Sequence[str | os.PathLike[str]] | str,
+        *,
+        only: Collection[str] | None = None,
+        per_episode: bool = False,
+        env: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        if not server or (isinstance(server, str) and not server.startswith(("http://", "https://"))):
+            raise InputError('McpServer takes a URL, or a command as a list, such as ["python", "server.py"].')
+        self._server = server if isinstance(server, str) else [str(part) for part in server]
+        self._only, self._per_episode = [only] if isinstance(only, str) else only, per_episode
+        self._env, self._headers, self.timeout = dict(env or {}), dict(headers or {}), timeout
+        self.name = redact(self._server.partition("?")[0] if isinstance(self._server, str) else self._server[0])
+        self._shared: _Connection | None = None
+        self._lock = threading.Lock()
+
+    def tools(self, episode: ExitStack) -> list["McpTool"]:
+        connection = self._connect(episode)
+        offered = {schema.name: schema for schema in connection.schemas}
+        if absent := [name for name in self._only or () if name not in offered]:
+            raise InputError(f"The MCP server {self.name} has no tool {absent[0]!r}.{did_you_mean(absent[0], offered)}")
+        return [McpTool(schema, connection) for name, schema in offered.items() if name in (self._only or offered)]
+
+    async def client(self, stack: AsyncExitStack) -> Any:
+        import httpx2
+        from mcp import Client, StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        if isinstance(self._server, str):
+            http = await stack.enter_async_context(httpx2.AsyncClient(headers=self._headers, timeout=None))
+            transport = streamable_http_client(self._server, http_client=http)
+        else:
+            command = StdioServerParameters(command=self._server[0], args=self._server[1:], env=self._env)
+            transport = stdio_client(command, errlog=sys.__stderr__ or sys.stderr)
+        return await stack.enter_async_context(Client(transport))
+
+    def _connect(self, episode: ExitStack) -> "_Connection":
+        if find_spec("mcp") is None:
+            raise missing_extra("An MCP server", "mcp")
+        if self._per_episode:
+            connection = _Connection(self)
+            episode.callback(connection.close)
+            return connection
+        with self._lock:
+            if self._shared is None or self._shared.broken:
+                if self._shared:
+                    self._shared.close()
+                self._shared = _Connection(self)
+                atexit.register(self._shared.close)
+            return self._shared
+
+
+class _Connection:
+    """One task holds the client from start to end, as its cancel scopes demand."""
+
+    def __init__(self, server: McpServer) -> None:
+        self._server, self.broken = server, False
+        self.schemas: list[ToolSchema] = []
+        resolve(self._start())
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """The server's result, or the text of its refusal."""
+        from mcp import MCPError
+        from mcp.types import INVALID_PARAMS
+
+        try:
+            return resolve(asyncio.wait_for(self._client.call_tool(name, arguments), self._server.timeout))
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
+                return error.message
+            self.broken = self.broken or not isinstance(error, TimeoutError)
+            raise self._failed(error) from error
+
+    def close(self) -> None:
+        resolve(self._stop())
+
+    async def _start(self) -> Any:
+        self._closing, ready = asyncio.Event(), asyncio.get_running_loop().create_future()
+        self._holder = asyncio.create_task(self._hold(ready))
+        await asyncio.wait([ready, self._holder], timeout=self._server.timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not ready.done():
+            error = self._holder.result() if self._holder.done() else None
+            self._holder.cancel()
+            raise self._failed(error or TimeoutError())
+
+    async def _hold(self, ready: asyncio.Future[None]) -> Exception | None:
+        try:
+            async with AsyncExitStack() as stack:
+                self._client, cursor = await self._server.client(stack), None
+                while cursor or not self.schemas:
+                    page = await self._client.list_tools(cursor=cursor)
+                    if not page.tools:
+                        break
+                    self.schemas += map(_schema, page.tools)
+                    cursor = page.next_cursor
+                ready.set_result(None)
+                await self._closing.wait()
+        except Exception as error:
+            return error
+        finally:
+            self.broken = True
+        return None
+
+    async def _stop(self) -> Any:
+        self._closing.set()
+        await asyncio.wait([self._holder], timeout=_SECONDS_TO_STOP)
+
+    def _failed(self, error: BaseException) -> InfrastructureError:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = f"No answer in {self._server.timeout:g} s" if isinstance(error, TimeoutError) else describe(error)
+        return InfrastructureError(f"The MCP server {self._server.name} failed. {cause}")
+
+
+def _schema(tool: Any) -> ToolSchema:
+    return ToolSchema(name=tool.name, description=tool.description or "", parameters=tool.input_schema)
+
+
+@dataclass(frozen=True)
+class McpTool:
+    schema: ToolSchema
+    connection: _Connection
+    final = False
+
+    def call(self, arguments: str) -> ToolResult:
+        if len(arguments) > MAX_ARGUMENT_CHARS:
+            return failure(f"the arguments are over the limit of {MAX_ARGUMENT_CHARS:,} characters.")
+        try:
+            parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            return failure(f"bad arguments for {self.schema.name}. Invalid JSON: {error}.")
+        problems = problems_with(parsed, self.schema.parameters) if isinstance(parsed, dict) else ["not an object"]
+        if problems:
+            return failure(f"bad arguments for {self.schema.name}. {'; '.join(problems)}.")
+        result = self.connection.call(self.schema.name, parsed)
+        if isinstance(result, str):
+            return failure(result)
+        text = "\n".join(getattr(part, "text", f"[{part.type} left out]") for part in result.content)
+        if not text and result.structured_content is not None:
+            text = to_json(result.structured_content).decode()
+        return failure(text) if result.is_error else ToolResult(text, text)

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import envhub
+from envhub.hub.registry import bundled_registry, read_registry
+
+FAULTY = Path(__file__).with_name("faulty.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "words"),
+    [
+        ("FourValues", "contract", "expected 5"),
+        ("BadSchema", "tools", "schema of paint"),
+        ("UntypedTool", "tools", "type annotation"),
+        ("NotANumber", "rewards", "is nan"),
+        ("OutOfRange", "rewards", "earned 5"),
+        ("NeverDone", "ending", "ran out of turns"),
+        ("NoTurnLimit", "ending", "still going after 3"),
+        ("GlobalRandom", "replay", "played again"),
+        ("SharedState", "replay", "played interleaved"),
+        ("KeepsState", "replay", "in a used instance"),
+        ("SetOrder", "replay", "in another process"),
+        ("Leaks", "splits", "Task val"),
+        ("OneIdTwice", "splits", "Two tasks"),
+        ("NoTestSplit", "splits", "No task is in test"),
+        ("PoorExpert", "expert", "0.00 for the expert"),
+        ("PaysEmpty", "tricks", "An empty reply"),
+        ("PaysEcho", "tricks", "The prompt echoed"),
+        ("PaysEverything", "tricks", "Every option at once"),
+        ("PaysEverythingThroughATool", "tricks", "Every option at once through submit"),
+        ("ObeysInstructions", "tricks", "An instruction to the grader"),
+        ("CrashesOnDigits", "robustness", "faulty.py, line"),
+        ("CrashesOnCalls", "robustness", "no_such_tool"),
+    ],
+)
+def test_each_fault_is_caught_by_its_rule(name, rule, words):
+    # Only a path is replayed in another process, which takes a second.
+    source = f"{FAULTY}:{name}" if name == "SetOrder" else type(envhub.make(f"{FAULTY}:{name}"))
+    failure, *others = envhub.check(source).failures
+    assert not others or name == "NeverDone"  # Its expert is always cut short, and so earns nothing.
+    assert failure.rule == rule and words in failure.problem and failure.cure
+
+
+def test_a_step_that_hangs_is_reported_and_left_behind():
+    [failure] = envhub.check(type(envhub.make(f"{FAULTY}:Hangs")), timeout=1).failures
+    assert failure.rule == "ending" and "no answer for 1 s" in failure.problem
+
+
+@pytest.mark.parametrize(
+    ("name", "skipped"), [("Sound", {"tools"}), ("Live", {"tools", "replay"}), ("Judged", {"tools"})]
+)
+def test_a_sound_environment_passes_at_the_level_it_declares(name, skipped):
+    report = envhub.check(f"{FAULTY}:{name}")
+    assert report.passed and {one.rule for one in report.findings if one.status == "skipped"} == skipped
+
+
+def test_the_command_gives_the_cure_and_exits_with_1(cli):
+    code, out, err = cli("check", f"{FAULTY}:PaysEmpty")
+    assert code == 1 and "FAIL  tricks" in out and "To mend it:" in out and "fails: tricks" in err
+    assert cli("check", "tic-tac-toe", "--set", "oponent=x")[0] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [entry.name for entry in read_registry(bundled_registry())])
+def test_every_registered_environment_passes(cli, name):
+    code, out, _ = cli("check", name, "--json")
+    assert [one for one in json.loads(out)["findings"] if one["status"] == "failed"] == [] and code == 0
+
+
+@pytest.mark.parametrize("kind", ["tools", "game", "dataset"])
+def test_a_new_package_passes_its_own_tests(cli, kind, tmp_path):
+    assert cli("new", tmp_path / "2nd-try", "--kind", kind)[0] == 0
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path / "2nd-try", capture_output=True, text=True
+    )
+    assert "2 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("My Env", "such as my-env"), ("train", "keeps"), ("../up", "cannot name")]
+)
+def test_a_bad_name_makes_nothing(cli, name, cause, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    code, _, err = cli("new", name)
+    assert code == 2 and cause in err and [path.name for path in tmp_path.rglob("*")] == ["here"]
+
+
+def test_new_never_overwrites(cli, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/README.md").write_text("Mine")
+    assert cli("new", tmp_path / "mine")[0] == 2 and (tmp_path / "mine/README.md").read_text() == "Mine"
+
+
+def test_a_person_can_play_with_tools(cli, tmp_path, monkeypatch):
+    cli("new", tmp_path / "shop")
+    lines = iter(["/price item=melons", "/prise", "/price item='a", '/price {"item": 3}', "/expert"])
+    monkeypatch.setattr("builtins.input", lambda prompt: next(lines))
+    code, out, _ = cli("play", tmp_path / "shop", "--seed", 1)
+    assert code == 0 and "[tool]\n11\n" in out and "no /prise" in out and "No closing quotation" in out
+    assert "Error: bad arguments" in out and "Finished. Total reward: 1" in out

@@ -1,0 +1,79 @@
+import pytest
+
+import envhub
+from envhub.rewards import Exact, Json, Length, Numeric, Pattern
+
+
+def earned(reward, reply, reference="unused"):
+    class One(envhub.ToolEnv):
+        rewards = (reward,)
+
+        def tasks(self):
+            return [envhub.Task(prompt="Q", answer=reference, split="train")]
+
+    env = One()
+    env.reset(seed=0)
+    return env.step(reply)[1]
+
+
+@pytest.mark.parametrize(
+    ("reward", "reply", "reference", "expected"),
+    [
+        (Exact(), " **Lima**. ", "lima", 1),
+        (Exact(), "Not Quito.\nFinal answer: Lima", "Lima", 1),
+        (Exact(), "**Answer:** Lima", "Lima", 1),
+        (Exact(), "<answer>Quito</answer> no, <answer>Lima</answer>", "Lima", 1),
+        (Exact(), "Lima or Quito", "Lima", 0),
+        (Exact(), "", "...", 0),
+        (Exact(), "NYC", ["New York", "NYC"], 1),
+        (Exact(), "5", ".5", 0),
+        (Exact(case_sensitive=True), "lima", "Lima", 0),
+        (Exact(weight=0.5), "a\nb", "a\nb", 0.5),
+        (Numeric(), "The total is $1,200.50.", 1200.5, 1),
+        (Numeric(), "12 * 37 = 444", "444", 1),
+        (Numeric(), r"so \boxed{\frac{1}{2}}, in 3 steps", "0.5", 1),
+        (Numeric(), "72", "48 + 24 is 72.\n#### 72", 1),
+        (Numeric(), "The answer is \u22123", -3, 1),
+        (Numeric(), "3", -3, 0),
+        (Numeric(), "0", 0, 1),
+        (Numeric(), "1e-05", 0.00001, 1),
+        (Numeric(), "4 or 5", 5, 0),
+        (Numeric(), "4, 5", 45, 0),
+        (Numeric(), "1/0", 1, 0),
+        (Numeric(), "9" * 5000, 9, 0),
+        (Numeric(), "10000000000000001", 10**16, 0),
+        (Numeric(tolerance=0.01), "3.14", 3.15, 1),
+        (Numeric(relative=0.01), "102", 100, 0),
+        (Pattern(r"<a>.*</a>"), "<a>x\ny</a>\n", "", 1),
+        (Pattern(r"\d+"), "12 apples", "", 0),
+        (Json(), 'Here:\n```json\n{"b": [1.0], "a": null}\n```', {"a": None, "b": [1]}, 1),
+        (Json(), '{"a": true}', '{"a": 1}', 0),
+        (Json(), "[" * 50_000, [], 0),
+        (Json(partial=True), '{"a": 1, "b": 0, "c": 3}', {"a": 1, "b": 2}, 1 / 3),
+        (Json(schema={"required": ["a"], "type": "object"}), '{"a": 0}', "", 1),
+        (Json(schema={"required": ["a"], "type": "object"}), '{"b": 0}', "", 0),
+        (Json(schema={"type": "number"}), "NaN", "", 0),
+        (Length(10), "x" * 10, "", 0),
+        (Length(10), "x" * 15, "", -0.05),
+        (Length(10, weight=0.3), "x" * 99, "", -0.3),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_a_reply_earns(reward, reply, reference, expected):
+    assert earned(reward, reply, reference) == pytest.approx(expected)
+
+
+def test_ready_made_rewards_set_the_range():
+    class Mixed(envhub.ToolEnv):
+        rewards = (Exact(), Pattern("a", weight=0.25), Length(9))
+
+    assert (Mixed.min_reward, Mixed.max_reward) == (-0.1, 1.25)
+
+
+@pytest.mark.parametrize(
+    ("reward", "reference", "cause"),
+    [(Exact, "a", r"Exact\(\)"), (Exact(), None, "no `answer`"), (Numeric(), "x", "not one")],
+)
+def test_an_authors_mistake_is_an_error_and_not_a_zero(reward, reference, cause):
+    with pytest.raises(envhub.InputError, match=cause):
+        earned(reward, "a", reference)
