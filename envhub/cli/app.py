@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from envhub.cli import authoring, evaluate, hub, leaderboard, play, results, runs, train, ui
+from envhub.cli import authoring, evaluate, hub, install, leaderboard, play, registries, results, runs, train, ui
 from envhub.errors import EnvhubError, InputError, describe, redact
 from envhub.hub.names import COMMANDS
 from envhub.terminal import printable
@@ -21,10 +21,15 @@ INTERRUPTED = 130
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("list")(hub.list_environments)
 app.command()(hub.info)
-app.command()(hub.install)
+app.command()(registries.search)
+app.command()(install.install)
+app.command()(install.uninstall)
+app.command()(install.lock)
+app.add_typer(registries.app, name="registry")
 app.command()(authoring.new)
 app.command()(play.play)
 app.command()(authoring.check)
+app.command()(install.publish)
 app.command()(train.train)
 app.command()(train.sft)
 app.add_typer(runs.app, name="runs")

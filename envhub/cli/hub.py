@@ -1,7 +1,11 @@
-"""The commands that find and install environments."""
+"""The commands that show environments, and the way to an environment's own commands."""
 
 import json
+import logging
 import shlex
+import sys
+from collections.abc import Callable
+from typing import Any
 
 from typer import Typer
 
@@ -19,8 +23,12 @@ def list_environments(as_json: AsJson = False) -> None:
     if as_json:
         print_json({"environments": rows})
     else:
-        columns = ["name", "version", "status", "summary"]
-        print_table(columns, ([row[column] for column in columns] for row in rows))
+        cells = ([row["name"], row["version"] or "", _status(row), row["problem"] or row["summary"]] for row in rows)
+        print_table(["name", "version", "status", "summary"], cells)
+
+
+def _status(facts: dict[str, Any]) -> str:
+    return f"{facts['status']}{', isolated' if facts['isolated'] else ''}"
 
 
 def info(name: EnvName, as_json: AsJson = False) -> None:
@@ -33,7 +41,7 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
         print_json(facts)
         return
     title = " ".join(filter(None, [facts["name"], facts["version"]]))
-    say(f"{title} ({facts['status']})\n{facts['summary']}\n")
+    say(f"{title} ({_status(facts)})\n{facts['summary']}\n")
     if "settings" not in facts:
         say(f"`envhub install {name}` installs what it needs.")
         return
@@ -50,31 +58,20 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
     say(f"\nTrain it with: envhub train {shlex.quote(name)}")
 
 
-def install(name: EnvName, as_json: AsJson = False) -> None:
-    """Install what a bundled environment needs, and check that it loads."""
-    from envhub.hub.catalogue import find
-    from envhub.hub.install import install as install_dependencies
-    from envhub.hub.loading import load
-
-    manifest = find(name)
-    with plugins_on_stderr():
-        added = install_dependencies(manifest)
-        load(name)
-    if as_json:
-        print_json({"name": name, "version": manifest.version, "installed": added})
-    else:
-        say(f"{name} {manifest.version} is ready. Train it with: envhub train {name}")
-
-
-def commands_of(name: str) -> Typer | None:
+def commands_of(name: str) -> Callable[..., object] | None:
     """An environment's own commands, or None if no environment has that name."""
     import pkgutil
 
     from envhub.hub.catalogue import catalogue
+    from envhub.hub.isolation.process import run_envhub
     from envhub.hub.loading import load
+    from envhub.hub.runtime.provision import enter
 
-    if name not in catalogue():
+    if (manifest := catalogue().get(name)) is None:
         return None
+    if (runtime := enter(manifest)).isolated:
+        debug = ["--debug"] if logging.getLogger("envhub").isEnabledFor(logging.DEBUG) else []
+        return lambda arguments, prog_name: sys.exit(run_envhub(runtime, [name, *arguments, *debug]))
     with plugins_on_stderr():
         target = load(name)[1].commands
         if target is None:

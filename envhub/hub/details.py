@@ -5,19 +5,24 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from envhub.errors import EnvhubError
+from envhub.errors import EnvhubError, InputError, describe
 from envhub.hub.catalogue import find
-from envhub.hub.install import missing_dependencies
 from envhub.hub.manifest import Manifest
+from envhub.hub.runtime.provision import existing
 
 
 def listing(manifest: Manifest) -> dict[str, Any]:
     """From the manifest alone, with none of the plugin's code run."""
+    runtime, problem = None, None
     try:
-        status = "not installed" if missing_dependencies(manifest) else "ready"
-    except EnvhubError:
-        status = "incompatible"
-    return {**manifest.model_dump(mode="json", include={"name", "version", "summary", "tags"}), "status": status}
+        runtime = existing(manifest)
+        status = "ready" if runtime else "not installed"
+    except Exception as error:  # Whatever is wrong with one plugin, the others are listed.
+        status = "incompatible" if isinstance(error, InputError) else "broken"
+        problem = str(error) if isinstance(error, EnvhubError) else describe(error)
+    facts = manifest.model_dump(mode="json", include={"name", "version", "summary", "tags", "origin"})
+    isolated = runtime.isolated if runtime else manifest.isolated
+    return facts | {"status": status, "isolated": isolated, "problem": problem}
 
 
 def details(name: str) -> dict[str, Any]:

@@ -4,45 +4,53 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
-from pydantic_core import to_jsonable_python
 
 from envhub.errors import InputError
 from envhub.home import home
 from envhub.hub.catalogue import find
 from envhub.hub.importing import import_class, mount
-from envhub.hub.install import install
+from envhub.hub.isolation.process import Supervisor
+from envhub.hub.isolation.proxy import proxy_class
 from envhub.hub.manifest import Manifest
 from envhub.hub.paths import is_path
+from envhub.hub.runtime.provision import enter
+from envhub.hub.settings import instantiate, public_settings
 from envhub.rollout.policy import players
 from envhub.rollout.runner import EnvFactory
 from envhub.sdk.env import Env, task_set, unwrap
 from envhub.sdk.tasks import TaskSet
-from envhub.validation import validate
 
 EnvSource: TypeAlias = str | os.PathLike[str] | Callable[..., gymnasium.Env[Any, Any]]
+
+_loaded: dict[tuple[str, Path, Path | None], tuple[Manifest, type[Env]]] = {}
 
 
 def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
     """The class that a name or a path stands for. It is imported once a process."""
     text = reference if isinstance(reference, str) else str(Path(reference).absolute())
-    manifest, kind = _load(text, home(), None if Path(text).is_absolute() else Path.cwd())
-    if manifest.root is not None:
+    key = text, home(), None if Path(text).is_absolute() else Path.cwd()
+    manifest, kind = _loaded.get(key) or _loaded.setdefault(key, _load(find(text)))
+    if manifest.root is not None and not manifest.isolated:
         mount(manifest.root, manifest.package)
     return manifest, kind
 
 
-@cache
-def _load(reference: str, *whereabouts: Path | None) -> tuple[Manifest, type[Env]]:
-    manifest = find(reference)
-    install(manifest)
-    return import_class(manifest)
+def forget(name: str) -> None:
+    """It has been replaced or removed, so look for it anew."""
+    for key in list(_loaded):
+        if key[0] == name:
+            del _loaded[key]
+
+
+def _load(manifest: Manifest) -> tuple[Manifest, type[Env]]:
+    runtime = enter(manifest)
+    manifest = manifest.model_copy(update={"isolated": runtime.isolated})
+    return (manifest, proxy_class(Supervisor(manifest, runtime))) if runtime.isolated else import_class(manifest)
 
 
 def name_of(reference: str | os.PathLike[str]) -> str:
@@ -54,14 +62,7 @@ def name_of(reference: str | os.PathLike[str]) -> str:
 
 def make(name: str | os.PathLike[str], /, **settings: Any) -> Env:
     """An instance of an environment, by its name or by the path of its folder or file. Keywords are its settings."""
-    manifest, kind = load(name)
-    try:
-        env = kind(**settings)
-    except InputError:
-        validate(kind.Config, settings, manifest.name)  # Say it under the name that the user typed.
-        raise
-    env.spec = EnvSpec(manifest.name, manifest.target, nondeterministic=env.replay == "none", kwargs=settings)
-    return env
+    return instantiate(*load(name), settings)
 
 
 @dataclass(frozen=True)
@@ -105,30 +106,7 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
             tasks=task_set(env),
             recommended=env.recommended,
             players=players(type(env)),
-            settings=_as_json(env.config),
+            settings=public_settings(env.config),
             labels=tuple(map(str, env.labels())),
             reference=reference,
         )
-
-
-def _as_json(config: BaseModel) -> dict[str, Any]:
-    """The same in every process, and under the names that the constructor takes."""
-
-    def ordered(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: ordered(item) for key, item in value.items()}
-        if isinstance(value, list | tuple | set | frozenset):
-            items = list(map(ordered, value))
-            return items if isinstance(value, list | tuple) else sorted(items, key=str)
-        return value
-
-    fields = config.model_dump(by_alias=True, exclude={key for key, value in config if _holds_secret(value)})
-    return dict(to_jsonable_python(ordered(fields), fallback=lambda one: getattr(one, "__name__", type(one).__name__)))
-
-
-def _holds_secret(value: Any) -> bool:
-    if isinstance(value, BaseModel | Mapping):
-        value = list(dict(value).values())
-    if isinstance(value, list | tuple):
-        return any(map(_holds_secret, value))
-    return isinstance(value, Secret | SecretStr | SecretBytes)

@@ -1,20 +1,24 @@
 """What a plugin's package says about itself. Reading it runs none of the plugin's code."""
 
+import re
 from functools import cached_property
-from importlib.metadata import EntryPoint
+from importlib.metadata import Distribution, requires
 from pathlib import Path
+from typing import Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, Field
 
-from envhub.errors import InputError
+from envhub.errors import EnvhubError, InputError
 from envhub.files import read_toml
 from envhub.validation import validate
 from envhub.version import __version__
 
 ENTRY_POINT_GROUP = "envhub.environments"
 DISTRIBUTION = "envhub-rl"
+NEVER_FETCHED = (DISTRIBUTION, "envhub")
+"""The SDK is always the running one, and `envhub` on PyPI is an unrelated package."""
 
 
 class Manifest(BaseModel):
@@ -31,6 +35,13 @@ class Manifest(BaseModel):
     """The folder or the file of an environment that loads in place."""
     path: str | None = None
     """How to name it, if it was found by its path."""
+    origin: Literal["bundled", "installed", "pip", "path"] = "bundled"
+    isolated: bool = False
+    """Whether it must have a venv of its own, even with no conflict."""
+    pins: dict[str, str] = {}
+    """The versions that its dependencies are locked to."""
+    problem: str | None = None
+    """Why it cannot load, if its metadata already shows that."""
 
     @property
     def reference(self) -> str:
@@ -54,6 +65,8 @@ class Manifest(BaseModel):
 
     def dependencies(self) -> list[Requirement]:
         """What it needs on this platform, apart from envhub, which is checked and never fetched."""
+        if self.problem:
+            raise EnvhubError(f"The environment {self.name!r} is broken. {self.problem}")
         try:
             declared = [Requirement(text) for text in self.requires]
         except InvalidRequirement as error:
@@ -62,6 +75,9 @@ class Manifest(BaseModel):
         for requirement in declared:
             if requirement.marker and not requirement.marker.evaluate({"extra": ""}):
                 continue
+            requirement.marker = None
+            if canonicalize_name(requirement.name) == "envhub":
+                raise InputError(f"{self.name} requires `envhub`, an unrelated package. Write {DISTRIBUTION} instead.")
             if canonicalize_name(requirement.name) != DISTRIBUTION:
                 others.append(requirement)
             elif not requirement.specifier.contains(__version__, prereleases=True):
@@ -69,7 +85,19 @@ class Manifest(BaseModel):
                     f"{self.name} {self.version} needs envhub {requirement.specifier}, and this is {__version__}. "
                     "Upgrade the one that is behind."
                 )
+            else:
+                others += _of_extras(requirement.extras)
         return others
+
+
+def _of_extras(extras: set[str]) -> list[Requirement]:
+    """What `envhub-rl[extra]` adds to `envhub-rl`."""
+    added = []
+    for requirement in map(Requirement, requires(DISTRIBUTION) or ()) if extras else ():
+        marker, requirement.marker = requirement.marker, None
+        if marker and any(marker.evaluate({"extra": extra}) for extra in extras):
+            added.append(requirement)
+    return added
 
 
 def from_source(folder: Path, name: str | None = None) -> Manifest:
@@ -103,12 +131,19 @@ class _PyProject(BaseModel):
     project: _Project = _Project()
 
 
-def from_entry_point(point: EntryPoint) -> Manifest:
-    metadata = point.dist.metadata.json if point.dist else {}
-    return Manifest(
-        name=point.name,
-        version=str(metadata.get("version", "0")),
-        summary=str(metadata.get("summary", "")),
-        target=point.value,
-        requires=tuple(metadata.get("requires_dist", ())),
-    )
+def from_distribution(package: Distribution) -> list[Manifest]:
+    """The environments of an installed package, or of a wheel."""
+    points = package.entry_points.select(group=ENTRY_POINT_GROUP)
+    metadata = package.metadata.json if points else {}
+    return [
+        Manifest(
+            name=point.name,
+            version=str(metadata.get("version", "0")),
+            summary=str(metadata.get("summary", "")),
+            target=point.value,
+            requires=tuple(metadata.get("requires_dist", ())),
+            tags=tuple(filter(None, re.split(r"[,\s]+", " ".join(metadata.get("keywords", ()))))),
+            origin="pip",
+        )
+        for point in points
+    ]

@@ -1,5 +1,7 @@
 """What an environment may be called."""
 
+import re
+
 NAME_PATTERN = r"^[a-z0-9][a-z0-9-]{0,63}$"
 COMMANDS = frozenset(
     (
@@ -9,3 +11,12 @@ COMMANDS = frozenset(
     )
 )
 """Names that are kept for envhub's own commands, because `envhub NAME ...` runs an environment's."""
+
+
+def name_problem(name: str) -> str | None:
+    """Why an environment cannot be published or installed under this name."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        return f"{name[:80]!r} cannot name an environment. Use up to 64 lower-case letters, digits and dashes"
+    if name in COMMANDS:
+        return f"{name!r} cannot name an environment, because `envhub {name}` is a command. Pick another name"
+    return None

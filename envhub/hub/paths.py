@@ -21,12 +21,11 @@ def from_path(reference: str) -> Manifest:
         if not (path / "pyproject.toml").is_file():
             example = next((file for file in sorted(path.glob("*.py")) if file.name[0] != "_"), path / "env.py")
             raise InputError(f"{path} has no pyproject.toml. Give a package's folder, or one file, such as {example}.")
-        return from_source(path, chosen).model_copy(update={"path": canonical})
+        return from_source(path, chosen).model_copy(update={"path": canonical, "origin": "path"})
     if path.suffix != ".py":
         raise InputError(f"{path} is neither a folder nor a .py file.")
-    return Manifest(
-        name=path.stem, version=None, summary="", target=chosen or "", requires=(), source=path, path=canonical
-    )
+    unknown = Manifest(name=path.stem, version=None, summary="", target=chosen or "", requires=())
+    return unknown.model_copy(update={"source": path, "path": canonical, "origin": "path"})
 
 
 def split_path(reference: str) -> tuple[Path, str | None]:

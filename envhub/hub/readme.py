@@ -1,22 +1,22 @@
 """An environment's README. Reading it runs none of the plugin's code."""
 
-from importlib.metadata import entry_points
 from pathlib import Path
 
 from envhub.errors import InputError
 from envhub.files import read_text, read_toml
-from envhub.hub.manifest import ENTRY_POINT_GROUP, Manifest
+from envhub.hub.catalogue import plugins
+from envhub.hub.folders import host_paths
+from envhub.hub.manifest import Manifest
 
 MAX_README_BYTES = 1 << 20
 
 
 def readme(manifest: Manifest) -> str:
     """From its source folder, or else its installed metadata. Empty if it has none."""
-    if manifest.source is not None:
+    if manifest.source is not None and manifest.origin != "installed":
         return _from_source(manifest.source)
-    # The last of that name, as in the catalogue.
-    packages = {point.name: point.dist for point in entry_points(group=ENTRY_POINT_GROUP)}
-    package = packages.get(manifest.name)
+    found = plugins([str(manifest.source)] if manifest.source else host_paths())
+    package = next((package for one, package in found if one.name == manifest.name), None)
     return str(package.metadata.json.get("description", ""))[:MAX_README_BYTES] if package else ""
 
 

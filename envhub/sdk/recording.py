@@ -34,6 +34,12 @@ _current: ContextVar[tuple[Recording, list[dict[str, Any]], list[Mapping[str, An
 )
 
 
+def current_recording() -> tuple[Recording, list[dict[str, Any]]] | None:
+    """The episode's recording and its records so far, for an environment that runs in another process."""
+    current = _current.get()
+    return current[:2] if current else None
+
+
 def recorded(source: str, request: dict[str, Any], ask: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """`ask()`, which gives JSON, kept with the current episode. In a replay, the answer that was kept."""
     current = _current.get()

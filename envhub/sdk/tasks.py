@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
 
@@ -117,6 +117,9 @@ class ListedTasks:
             if self._by_id.setdefault(task.id, task) != task:
                 raise InputError(f"Two tasks have the id {task.id!r}. A task has one id, and belongs to one split.")
         self._splits = {split: [task for task in self._by_id.values() if task.split == split] for split in SPLITS}
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._by_id.values())
 
     def count(self, split: Split) -> int:
         return len(self._splits[split])

@@ -1,0 +1,1 @@
+"""Installing and removing environments, and the lock that records them."""

@@ -1,0 +1,1 @@
+"""Running an environment in a worker process, behind the same API."""

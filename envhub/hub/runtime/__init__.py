@@ -1,0 +1,1 @@
+"""Giving an environment its dependencies, with the host's packages untouched."""

@@ -1,0 +1,1 @@
+"""Where packages come from: registries, git repositories, URLs and wheels."""
