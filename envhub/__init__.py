@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from envhub.errors import EnvhubError, InfrastructureError, InputError
+from envhub.errors import EnvhubError, InfrastructureError, InputError, ToolError
 from envhub.version import __version__
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from envhub.sdk.judge import Judge
     from envhub.sdk.mcp_tools import McpServer
     from envhub.sdk.messages import Message, Observation, ToolCall, ToolSchema
+    from envhub.sdk.python_tool import python_tool
+    from envhub.sdk.simulated_user import SimulatedUser
     from envhub.sdk.tasks import Task
     from envhub.sdk.tool_env import ToolEnv
     from envhub.sdk.tools import tool
@@ -35,10 +37,12 @@ __all__ = [
     "McpServer",
     "Message",
     "Observation",
+    "SimulatedUser",
     "Step",
     "Task",
     "ToolCall",
     "ToolEnv",
+    "ToolError",
     "ToolSchema",
     "Trajectory",
     "__version__",
@@ -49,6 +53,7 @@ __all__ = [
     "make",
     "play",
     "printable",
+    "python_tool",
     "read_rows",
     "rewards",
     "tool",
@@ -67,6 +72,8 @@ _HOMES = {
     "sdk.judge": ["Judge"],
     "sdk.env": ["Config", "Env", "Step"],
     "sdk.messages": ["Message", "Observation", "ToolCall", "ToolSchema"],
+    "sdk.python_tool": ["python_tool"],
+    "sdk.simulated_user": ["SimulatedUser"],
     "sdk.tasks": ["Task"],
     "sdk.tool_env": ["ToolEnv"],
     "sdk.tools": ["tool"],

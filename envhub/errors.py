@@ -22,6 +22,10 @@ class InfrastructureError(EnvhubError):
     """Something failed that is not the model's fault, so the episode is an error and earns no reward."""
 
 
+class ToolError(Exception):
+    """A tool's refusal, whose message goes back to the model as it is."""
+
+
 class Refused(InfrastructureError):
     """A service refuses in a way that no retry will mend, such as a bad key. Every episode stops at once."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from envhub.cli.options import AsJson, EnvName, EnvSettings, assignments
+from envhub.cli.options import AsJson, EnvSettings, assignments
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
 from envhub.terminal import labelled
 
@@ -36,7 +36,7 @@ _Track = Annotated[list[str] | None, Option(help="Also log to tensorboard or wan
 
 
 def train(
-    env: EnvName,
+    envs: Annotated[list[str], Argument(metavar="ENV...", help="Names or paths. Several make a mixture.")],
     model: _Model = None,
     steps: Annotated[int | None, Option(help="The step to train up to.")] = None,
     run: _Run = None,
@@ -44,6 +44,9 @@ def train(
     config: _ConfigFile = None,
     env_settings: EnvSettings = None,
     options: _Options = None,
+    weights: Annotated[
+        list[str] | None, Option("--weight", metavar="ENV=N", help="An environment's share of a mixture. 1 by default.")
+    ] = None,
     groups: Annotated[int | None, Option(help="Tasks in each step.")] = None,
     group_size: Annotated[int | None, Option(help="Rollouts of each task.")] = None,
     learning_rate: _LearningRate = None,
@@ -66,6 +69,7 @@ def train(
         "run": run,
         "resume": resume or None,
         "env": assignments(env_settings, "--set") or None,
+        "weights": assignments(weights, "--weight") or None,
         "groups": groups,
         "group_size": group_size,
         "learning_rate": learning_rate,
@@ -80,13 +84,13 @@ def train(
     }
     settings = _settings(envhub_trainer.TrainConfig, options, flags)
     with plugins_on_stderr():
-        result = envhub_trainer.train(env, config, **settings)
+        result = envhub_trainer.train(envs, config, **settings)
     if as_json:
         print_json(asdict(result))
         return
     server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
     more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{server}"
-    _print_result(result, f"envhub train {shlex.quote(env)} {more}")
+    _print_result(result, f"envhub train {shlex.join(envs)} {more}")
 
 
 def sft(
@@ -126,8 +130,7 @@ def sft(
     if as_json:
         print_json(asdict(result))
     else:
-        played = _env_arguments(result.run) if result.after else "ENV"
-        _print_result(result, f"envhub train {played} --model run:{result.run}")
+        _print_result(result, f"envhub train {_env_arguments(result.run)[0]} --model run:{result.run}")
 
 
 def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,16 +143,20 @@ def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping
     return settings
 
 
-def _env_arguments(run: str) -> str:
-    """The environment, and the settings that the run was given, without secrets."""
+def _env_arguments(run: str) -> list[str]:
+    """For each of the run's environments, its name and the settings that it was given, without secrets."""
     from envhub.store.database import Store
     from envhub.store.runs import find_run
 
     with Store() as store:
         config = find_run(store, run).config
     given = {key: value for key, value in config["env"].items() if key in config["env_keys_given"]}
-    pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in given.items())
-    return shlex.quote(config["reference"]) + "".join(f" --set {shlex.quote(pair)}" for pair in pairs)
+    tables = [given.get(name, {}) for name in config["env"]] if len(config["references"]) > 1 else [given]
+    arguments = []
+    for reference, table in zip(config["references"] or ["ENV"], tables, strict=True):
+        pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in table.items())
+        arguments.append(shlex.join([reference, *(word for pair in pairs for word in ("--set", pair))]))
+    return arguments
 
 
 def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
@@ -163,9 +170,9 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         say(f"\nWarning: {warning}")
     model, rank = shlex.quote(result.model), next(2**n for n in range(4, 10) if 2**n >= result.lora_rank)
     lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
-    played = _env_arguments(result.run) if result.after else "ENV"
     say(f"\nAdapter: {result.adapter}\n\nNext:")
-    say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
+    for played in _env_arguments(result.run):
+        say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
     say("  Look:      envhub ui")
     say(f"  Train on:  {train_on}")
     say(f"  Serve it:  vllm serve {model} --host 127.0.0.1 {lora}")

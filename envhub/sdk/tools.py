@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
-from envhub.errors import InfrastructureError, InputError, describe
+from envhub.errors import InfrastructureError, InputError, ToolError, describe
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.messages import ToolSchema
 
@@ -78,6 +78,8 @@ class Tool:
             return ToolResult(value if isinstance(value, str) else _as_json(value), value)
         except InfrastructureError:
             raise
+        except ToolError as error:
+            return failure(str(error))
         except Exception as error:
             return failure(describe(error))
 

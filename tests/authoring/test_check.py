@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import envhub
-from envhub.hub.registry import bundled_registry, read_registry
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
@@ -63,13 +61,6 @@ def test_the_command_gives_the_cure_and_exits_with_1(cli):
     code, out, err = cli("check", f"{FAULTY}:PaysEmpty")
     assert code == 1 and "FAIL  tricks" in out and "To mend it:" in out and "fails: tricks" in err
     assert cli("check", "tic-tac-toe", "--set", "oponent=x")[0] == 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [entry.name for entry in read_registry(bundled_registry())])
-def test_every_registered_environment_passes(cli, name):
-    code, out, _ = cli("check", name, "--json")
-    assert [one for one in json.loads(out)["findings"] if one["status"] == "failed"] == [] and code == 0
 
 
 @pytest.mark.parametrize("kind", ["tools", "game", "dataset"])

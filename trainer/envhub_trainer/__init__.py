@@ -8,6 +8,7 @@ from envhub_trainer.runs.start import sft, train
 
 if TYPE_CHECKING:
     from envhub_trainer.learning.losses import LossInput
+    from envhub_trainer.outward import for_trl
 else:
 
     def __getattr__(name: str) -> Any:
@@ -16,7 +17,11 @@ else:
             from envhub_trainer.learning.losses import LossInput
 
             return LossInput
+        if name == "for_trl":
+            from envhub_trainer.outward import for_trl
+
+            return for_trl
         raise AttributeError(f"module 'envhub_trainer' has no attribute {name!r}")
 
 
-__all__ = ["LossInput", "SftConfig", "SftResult", "TrainConfig", "TrainResult", "sft", "train"]
+__all__ = ["LossInput", "SftConfig", "SftResult", "TrainConfig", "TrainResult", "for_trl", "sft", "train"]

@@ -13,6 +13,7 @@ from envhub_trainer.model.loading import load, with_lora
 from envhub_trainer.model.network import Network
 from envhub_trainer.runs.checkpoints import Checkpoints, Position
 from envhub_trainer.runs.config import RunConfig, TrainConfig, model_name, stored_form
+from envhub_trainer.runs.mixture import references
 from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.rig import Rig
@@ -48,7 +49,8 @@ def assembled(
         budget = config.token_budget or (8192 if network.device.type == "cuda" else 1024)
         learner = Learner(network, budget, from_base=not origin)
         folder = checkpoints.restore(position, learner) if config.resume else checkpoints.save(position, learner)
-        stored = {**stored_form(config, run.env, model), "origin": origin, **(notes or {})}
+        stored = {**stored_form(config, run.env, model), "origin": origin, "references": references(run.env)}
+        stored |= notes or {}
         rig = Rig(run, model, stored, renderer, sampler, learner, checkpoints, position)
         rig.note({})
         try:
@@ -64,9 +66,9 @@ def assembled(
 
 def _how_to_resume(run: OpenRun[RunConfig], client: VllmClient | None) -> str:
     command, name = run.config.command, run.record.name
-    if run.env and not run.env.reference:
+    if run.env and not references(run.env):
         return f"{command}(..., run={name!r}, resume=True)"
-    env = f" {shlex.quote(run.env.reference)}" if run.env and run.env.reference else ""
+    env = "".join(f" {shlex.quote(one)}" for one in references(run.env))
     server = f" --vllm-url {client.url}" if client else ""
     return f"envhub {command}{env} --run {name} --resume{server}"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
 
@@ -60,7 +60,9 @@ class TrainConfig(RunConfig):
 
     method = "grpo"
     command = "train"
+    fixed = (*RunConfig.fixed, "weights")
 
+    weights: dict[str, Annotated[float, Field(gt=0, le=1e6)]] = {}
     steps: int = Field(default=50, ge=0, le=10_000_000)
     groups: int = Field(default=4, ge=1, le=4096)
     group_size: int = Field(default=8, ge=2, le=1024)
@@ -153,7 +155,7 @@ def stored_form(config: RunConfig, env: Environment | None, model: str) -> dict[
     """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
     resolved = {"method": config.method, "model": model_name(model), "env": env.settings if env else {}}
     pins = {"env_keys_given": sorted(config.env), "task_stamp": env and env.tasks.stamp()}
-    labels = {"labels": env.labels if env else (), "reference": env and env.reference}
+    labels = {"labels": env.labels if env else ()}
     return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins | labels
 
 

@@ -46,7 +46,7 @@ class Training:
         plan = training_groups(self.env.tasks, config.seed, step, drawn, config.groups, config.group_size)
         trajectories = rig.play(self.env, [one for group in plan for one in group], config.temperature, "sampling")
         played = self._score(trajectories)
-        metrics = rollout_metrics(played) | {"sampling_seconds": time.perf_counter() - started}
+        metrics = rollout_metrics(self.env, played) | {"sampling_seconds": time.perf_counter() - started}
         metrics |= self._learn(played)
         metrics["seconds"] = time.perf_counter() - started
         rig.commit(Position(step, drawn + config.groups), config.steps, metrics, played)

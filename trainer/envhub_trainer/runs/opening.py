@@ -11,12 +11,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from envhub.errors import InputError
 from envhub.files import read_toml
-from envhub.hub.loading import Environment, EnvSource, environment
+from envhub.hub.loading import Environment
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, claim_run, list_runs, run_folder
 from envhub.validation import validate
 from envhub_trainer.runs.config import RunConfig, TrainConfig, layered, normalized
 from envhub_trainer.runs.extras import require_training
+from envhub_trainer.runs.mixture import Sources, environment_for
 from envhub_trainer.runs.origin import Origin, find_origin
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.resuming import resumed, run_to_resume
@@ -54,10 +55,10 @@ def given_settings(kind: type[RunConfig], config: ConfigSource, settings: Mappin
 
 @contextmanager
 def open_run(
-    kind: type[Config], source: EnvSource | None, given: dict[str, Any], progress: bool
+    kind: type[Config], source: Sources | None, given: dict[str, Any], progress: bool
 ) -> Iterator[OpenRun[Config]]:
     asked = validate(kind, given, "Training settings")
-    env = environment(source, asked.env) if source is not None and not asked.resume else None
+    env = environment_for(source, asked) if source is not None and not asked.resume else None
     with ExitStack() as stack:
         store = stack.enter_context(Store())
         origin, stored = None, {}

@@ -7,15 +7,14 @@ from typing import Any
 
 from envhub.errors import EnvhubError
 from envhub.hub.loading import Environment
-from envhub.rollout.plans import held_out_episodes
 from envhub.rollout.runner import Episode, run_episodes
-from envhub.rollout.summary import summarize
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.episodes import Played
 from envhub.terminal import labelled
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.runs.checkpoints import Checkpoints, Position
 from envhub_trainer.runs.config import RunConfig
+from envhub_trainer.runs.mixture import held_out_plan, summary_of
 from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.result import RunResult
 from envhub_trainer.sampling.policy import ModelPolicy
@@ -73,9 +72,9 @@ class Rig:
         due = step in (0, steps) or (config.eval_every and step % config.eval_every == 0)
         if not due or run.env is None or step in run.record.held_out():
             return
-        episodes = held_out_episodes(run.env.tasks, config.split, config.eval_tasks)
+        episodes = held_out_plan(run.env, config.split, config.eval_tasks)
         trajectories = self.play(run.env, episodes, config.eval_temperature, f"evaluating on {config.split}")
-        summary = summarize(trajectories)
+        summary = summary_of(run.env, trajectories)
         run.record.add_held_out(step, summary, trajectories)
         run.progress.held_out(step, labelled(config.split, run.env.labels), summary)
         run.trackers.log(step, config.split, asdict(summary))

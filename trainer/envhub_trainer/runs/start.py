@@ -7,15 +7,17 @@ from envhub.errors import InputError
 from envhub.hub.loading import EnvSource
 from envhub_trainer.runs.config import SftConfig, TrainConfig
 from envhub_trainer.runs.lessons import source_of_lessons
+from envhub_trainer.runs.mixture import Sources
 from envhub_trainer.runs.opening import ConfigSource, given_settings, open_run
 from envhub_trainer.runs.result import SftResult, TrainResult
 
 
-def train(env: EnvSource, /, config: ConfigSource = None, *, progress: bool = True, **settings: Any) -> TrainResult:
+def train(env: Sources, /, config: ConfigSource = None, *, progress: bool = True, **settings: Any) -> TrainResult:
     """Train a LoRA on an environment with GRPO, and score it on held-out tasks before and after.
 
     Args:
         env: A registered name, an `envhub.Env` class, or a function that returns a new, perhaps wrapped, instance.
+            A list of them trains one adapter on all.
         config: A `TrainConfig`, a mapping, or the path of a TOML file.
         progress: Whether to show progress on stderr.
         **settings: Fields of `TrainConfig`, which override `config`.

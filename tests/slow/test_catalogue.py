@@ -1,0 +1,20 @@
+import json
+
+import pytest
+
+from envhub.hub.registry import bundled_registry, read_registry
+
+pytestmark = pytest.mark.slow
+
+NAMES = [entry.name for entry in read_registry(bundled_registry())]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_registered_environment_passes_the_check_and_takes_a_training_step(cli, name):
+    code, out, _ = cli("check", name, "--json")
+    assert [one for one in json.loads(out)["findings"] if one["status"] == "failed"] == [] and code == 0
+    small = ("--steps", 1, "--groups", 1, "--group-size", 4, "-n", 1, "--max-tokens", 12, "-o", "max_context=700")
+    code, out, err = cli("train", name, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *small, "--json")
+    assert code == 0, err
+    result = json.loads(out)
+    assert (result["steps"], result["after"]["errors"]) == (1, 0) and result["logprob_gap"] < 1e-3
