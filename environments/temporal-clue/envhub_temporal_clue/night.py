@@ -40,7 +40,8 @@ def draw_night(scene: Scene, dice: Dice) -> Night:
             moments[following] = _step(scene, moments[known], alive, dice)
 
     holders = dict(zip(scene.motives, dice.shuffled(scene.suspects), strict=False))
-    murder |= {"motive": motive for motive, holder in holders.items() if holder == killer}
+    if holders:
+        murder["motive"] = next(motive for motive, holder in holders.items() if holder == killer)
     rooms = {
         Spot(thing, time): moments[time][holders.get(thing, thing)] for thing in scene.things for time in scene.times
     }

@@ -1,0 +1,136 @@
+"""The game as a conversation."""
+
+import re
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+import envhub
+from envhub_2048 import expectimax, rules
+
+RULES = (
+    "Play 2048. A move slides all tiles, and two equal tiles merge into their sum. Make a {target} tile. "
+    "Reply with one of the listed moves."
+)
+PROGRESS_REWARD = 0.5
+WIN_REWARD = 0.5
+FORFEIT_REWARD = -0.25
+TARGETS = tuple(2**power for power in range(4, 12))
+
+_MOVE = re.compile(rf"(?<![a-z])(?:{'|'.join(rules.MOVES)})(?![a-z])")
+
+
+class Game2048(envhub.Env):
+    class Config(envhub.Config):
+        target: int = 128
+        """The tile that wins: a power of two from 16 to 2048."""
+        size: Annotated[int, Field(ge=2, le=4)] = 4
+        """The board's side, from 2 to 4."""
+        patience: Annotated[int, Field(ge=0, le=1000)] = 2
+        """How many moves that change nothing are forgiven in one game."""
+        history: bool = False
+        """Keep earlier turns in the context, instead of showing only the current board."""
+
+        @model_validator(mode="after")
+        def _can_be_won(self) -> Self:
+            if self.target not in TARGETS:
+                raise ValueError(f"target must be one of {', '.join(map(str, TARGETS))}")
+            if self.target > (most := 2 ** (self.size**2 + 1)):
+                raise ValueError(f"a board of size {self.size} cannot make a tile over {most}, so lower the target")
+            return self
+
+    config: Config
+    min_reward = FORFEIT_REWARD
+    max_reward = PROGRESS_REWARD + WIN_REWARD
+    success_metric = "win"
+    recommended: ClassVar[dict[str, Any]] = {
+        "steps": 20,
+        "groups": 2,
+        "max_tokens": 6,
+        "learning_rate": 3e-4,
+        "lora_rank": 8,
+        "sft": {"tasks": 20, "batch_size": 16},
+    }
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Each move adds 2 or more to a board whose tiles are at most half the target, so no game lasts longer.
+        self.max_turns = self.config.size**2 * self.config.target // 4 + self.config.patience + 1
+
+    def start(self, task: envhub.Task) -> list[envhub.Message]:
+        self.board = rules.empty(self.config.size)
+        self.points = self.moves = self.blocked = 0
+        self._add_tile()
+        self._add_tile()
+        return self._context()
+
+    def respond(self, message: envhub.Message) -> envhub.Step:
+        move = read_move(message.text)
+        if move is None:
+            return self._forfeit("That is not one move.")
+        board, points = rules.slide(self.board, move)
+        if board == self.board:
+            self.blocked += 1
+            note = f"Moving {move} changes nothing."
+            return self._forfeit(note) if self.blocked > self.config.patience else self._go_on({}, f"{note}\n")
+
+        before = self._progress()
+        self.board, self.points, self.moves = board, self.points + points, self.moves + 1
+        rewards = {"progress": PROGRESS_REWARD * (self._progress() - before)}
+        if self._won():
+            # The fewer tiles are left over, the fewer moves it took.
+            rewards["win"] = WIN_REWARD * self.config.target / sum(map(sum, board))
+            return envhub.Step(f"{self._grid()}\nYou win.", rewards=rewards, metrics=self._metrics(), done=True)
+        self._add_tile()
+        if not rules.open_moves(self.board):
+            return envhub.Step(f"{self._grid()}\nNo move is left.", rewards=rewards, metrics=self._metrics(), done=True)
+        return self._go_on(rewards)
+
+    def expert(self, rng: np.random.Generator) -> str:
+        return expectimax.best_move(self.board, self.config.target)
+
+    def random(self, rng: np.random.Generator) -> str:
+        return str(rng.choice(rules.open_moves(self.board)))
+
+    def _add_tile(self) -> None:
+        cells = rules.free_cells(self.board)
+        tile = 2 if self.np_random.random() < rules.NEW_TILES[2] else 4
+        self.board = rules.place(self.board, cells[self.np_random.integers(len(cells))], tile)
+
+    def _won(self) -> bool:
+        return rules.largest(self.board) >= self.config.target
+
+    def _progress(self) -> float:
+        """The share of the points that building the target out of 2s would earn."""
+        needed = self.config.target * (self.config.target.bit_length() - 2)
+        return 1.0 if self._won() else min(1.0, self.points / needed)
+
+    def _go_on(self, rewards: dict[str, float], note: str = "") -> envhub.Step:
+        context = self._context(note)
+        if self.config.history:
+            return envhub.Step(context[-1:], rewards=rewards, metrics=self._metrics())
+        return envhub.Step(observation=context, rewards=rewards, metrics=self._metrics())
+
+    def _forfeit(self, why: str) -> envhub.Step:
+        metrics = self._metrics() | {"forfeit": 1}
+        return envhub.Step(f"{why} You forfeit.", rewards={"forfeit": FORFEIT_REWARD}, metrics=metrics, done=True)
+
+    def _metrics(self) -> dict[str, float]:
+        counts = {"points": self.points, "moves": self.moves, "blocked": self.blocked}
+        return {"win": self._won(), "forfeit": 0, "largest": rules.largest(self.board), **counts}
+
+    def _grid(self) -> str:
+        return "\n".join(" ".join(str(tile or ".") for tile in row) for row in self.board)
+
+    def _context(self, note: str = "") -> list[envhub.Message]:
+        view = f"{note}{self._grid()}\nMoves: {', '.join(rules.open_moves(self.board))}"
+        return [envhub.Message.system(RULES.format(target=self.config.target)), envhub.Message.user(view)]
+
+
+def read_move(text: str) -> str | None:
+    """The only move that a reply names, or else that its final answer names. Listing several does not pay."""
+    for part in (text, envhub.rewards.final_answer(text)):
+        if len(moves := set(_MOVE.findall(part.lower()))) == 1:
+            return str(moves.pop())
+    return None
