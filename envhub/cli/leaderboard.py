@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from envhub.cli.options import AsJson
-from envhub.cli.output import print_table, say
+from envhub.cli.output import plugins_on_stderr, print_table, say
 from envhub.errors import InputError
 
 _FORMATS = {"markdown": "markdown", "md": "markdown", "csv": "csv", "json": "json"}
@@ -25,13 +25,14 @@ def leaderboard(
     from envhub.evaluation.results import list_results
     from envhub.files import replacing
     from envhub.hub.catalogue import find
+    from envhub.hub.loading import name_of
     from envhub.store.database import Store
 
     wanted = "json" if as_json else form or (output.suffix.removeprefix(".") if output else None)
     if wanted is not None and wanted.lower() not in _FORMATS:
         raise InputError(f"Cannot write the format {wanted!r}. Give --format markdown, csv or json.")
-    with Store() as store:
-        ranked = boards(list_results(store, env))
+    with Store() as store, plugins_on_stderr():
+        ranked = boards(list_results(store, env and name_of(env)))
     if env and not ranked:
         find(env)
     if wanted is None:

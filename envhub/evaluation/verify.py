@@ -42,7 +42,10 @@ def verify(evidence: Evidence, secrets: Mapping[str, Any], source: EnvSource | N
     if exam.replay == "none" or (exam.version is None and source is None):
         _check_scores(evidence)
         reason = "declares replay `none`" if exam.replay == "none" else "is not a registered environment"
-        raise CannotReplay(f"Its scores follow from its episodes, but {exam.env} {reason}, so they cannot be replayed.")
+        cure = "" if exam.replay == "none" else " If you have its file, add --env FILE.py."
+        raise CannotReplay(
+            f"Its scores follow from its episodes, but {exam.env} {reason}, so they cannot be replayed.{cure}"
+        )
     # A result may come from a stranger, so the name in it is never taken for a path.
     env = environment(source or find_named(exam.env).name, {**exam.settings, **secrets})
     here = describe_exam(env, exam.split, exam.tasks, exam.seed)

@@ -27,14 +27,19 @@ from envhub.sdk.tasks import TaskSet
 
 EnvSource: TypeAlias = str | os.PathLike[str] | Callable[..., gymnasium.Env[Any, Any]]
 
-_loaded: dict[tuple[str, Path, Path | None], tuple[Manifest, type[Env]]] = {}
+_loaded: dict[tuple[str, Path], tuple[Manifest, type[Env]]] = {}
 
 
 def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
     """The class that a name or a path stands for. It is imported once a process."""
     text = reference if isinstance(reference, str) else str(Path(reference).absolute())
-    key = text, home(), None if Path(text).is_absolute() else Path.cwd()
-    manifest, kind = _loaded.get(key) or _loaded.setdefault(key, _load(find(text)))
+    if (text, home()) not in _loaded:
+        # A relative path is never a key, since it means something else in another working folder.
+        found = find(text)
+        text = found.reference
+        if (text, home()) not in _loaded:
+            _loaded.setdefault((text, home()), _load(found))
+    manifest, kind = _loaded[text, home()]
     if manifest.root is not None and not manifest.isolated:
         mount(manifest.root, manifest.package)
     return manifest, kind
@@ -42,9 +47,7 @@ def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
 
 def forget(name: str) -> None:
     """It has been replaced or removed, so look for it anew."""
-    for key in list(_loaded):
-        if key[0] == name:
-            del _loaded[key]
+    _loaded.pop((name, home()), None)
 
 
 def _load(manifest: Manifest) -> tuple[Manifest, type[Env]]:
@@ -105,7 +108,7 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
             make=factory,
             tasks=task_set(env),
             recommended=env.recommended,
-            players=players(type(env)),
+            players=players(env),
             settings=public_settings(env.config),
             labels=tuple(map(str, env.labels())),
             reference=reference,

@@ -78,7 +78,7 @@ def test_first_use_isolates_when_a_dependencys_own_needs_conflict(bundled, cli, 
     assert listed(cli)["needy"].items() >= {"status": "ready", "isolated": True}.items()
 
 
-@pytest.mark.parametrize("requirement", ["hubtest-words>=3", "pydantic<1"])
+@pytest.mark.parametrize("requirement", ["hubtest-words>=3", pytest.param("pydantic<1", marks=pytest.mark.slow)])
 def test_a_failed_install_names_the_requirement_and_leaves_nothing(bundled, cli, home, requirement):
     bundled(requirement)
     code, _, err = cli("install", "needy")

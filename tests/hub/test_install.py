@@ -112,6 +112,7 @@ def test_an_install_that_is_killed_changes_nothing(tmp_path, acme, cli, home, ea
     assert state(home) == earlier
 
 
+@pytest.mark.slow
 def test_two_installs_at_once_both_land(acme, cli):
     for name in ("left", "right"):
         release(acme, name)
@@ -129,6 +130,7 @@ def test_a_git_source_is_pinned_to_its_commit(tmp_path, acme, cli, untried):
     for ref, expected, words in [("", second, "second"), (f"@{first[:8]}", first, "first")]:
         [done] = json.loads(cli("install", f"{url}{ref}#subdirectory=envs", "--yes", "--json")[1])["environments"]
         assert (done["commit"], greeting("shop")) == (expected, words)
+    assert "add #subdirectory=FOLDER" in cli("install", url, "--yes")[2]
     git(folder, "tag", "-a", "-m", "moved", "v1", first)
     entry = {"name": "shop", "source": f"{url}#subdirectory=envs"}
     for version, wrong in [("1.1", "1" * 40), ("1.2", git(folder, "rev-parse", "v1"))]:
@@ -159,6 +161,7 @@ def test_a_lock_reproduces_the_set_elsewhere(tmp_path, acme, cli, index, home, m
     assert (tmp_path / "second/envhub.lock").read_text() == original
 
 
+@pytest.mark.slow
 def test_two_environments_that_need_different_versions_run_in_one_process(acme, cli, index, untried):
     for name, version in [("old", "1.0"), ("later", "2.0")]:
         wheel(index, "hubtest_words", version, f"HELLO = '{name} words'")
@@ -166,6 +169,12 @@ def test_two_environments_that_need_different_versions_run_in_one_process(acme, 
         release(acme, name, source=source, requires=[f"hubtest-words=={version}"])
     assert cli("install", "old", "later", "--yes")[0] == 0
     assert [greeting("old"), greeting("later")] == ["old words", "later words"]
+
+
+@pytest.mark.slow
+def test_a_package_named_like_one_of_the_hosts_is_isolated(tmp_path, cli):
+    assert cli("install", wheel(tmp_path, "jinja2", "1.0", greeter("'mine'"), [], "twin"), "--yes")[0] == 0
+    assert listed(cli)["twin"]["isolated"] and greeting("twin") == "mine"
 
 
 @pytest.mark.parametrize(("text", "cause"), [("format = 2", "Upgrade envhub"), ("[[", "not valid TOML")])

@@ -201,6 +201,7 @@ def test_an_exception_keeps_its_name_and_spares_the_worker():
         assert env.pid == worker
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_is_an_error_and_the_worker_is_replaced(monkeypatch):
     monkeypatch.setenv("ENVHUB_WORKER_TIMEOUT", "2")
     with envhub.make("sums") as env:

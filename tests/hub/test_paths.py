@@ -90,6 +90,7 @@ def test_a_result_verifies_from_anywhere_and_its_export_names_no_path(tmp_path, 
     file = write_game(tmp_path / "my game")
     monkeypatch.chdir(file.parent)
     [result] = json.loads(cli("eval", "game.py", "-m", "expert", "-n", 3, "--json")[1])["results"]
+    assert "expert" in cli("leaderboard", "game.py")[1]
     monkeypatch.chdir(tmp_path)
     assert cli("verify", result["id"])[0] == 0
     cli("results", "export", result["id"], "out.json")
@@ -99,6 +100,7 @@ def test_a_result_verifies_from_anywhere_and_its_export_names_no_path(tmp_path, 
     assert cli("verify", "out.json", "--env", file)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_its_next_steps_work(tmp_path, cli, tiny_model):
     file = write_game(tmp_path / "my game")
     small = ["--groups", 1, "--group-size", 2, "--max-tokens", 2, "-n", 1]

@@ -34,7 +34,7 @@ def test_the_wheel_is_what_is_checked(tmp_path, cli):
     folder = project(tmp_path / "shop", "shop", source)
     (folder / "prompt.txt").write_text("left out of the wheel")
     assert greeting(folder) == "left out of the wheel"
-    code, _, err = cli("publish", folder, "--registry", tmp_path / "hub/registry.toml")
+    code, _, err = cli("publish", folder, "--registry", tmp_path / "hub")
     assert code == 1 and "prompt.txt" in err and "the wheel lacks a file" in err
     assert not (tmp_path / "hub").exists()
 

@@ -20,7 +20,7 @@ from envhub.hub.sources import registries
 from envhub.hub.sources.git import check_out
 from envhub.hub.sources.https import download
 from envhub.hub.sources.locations import Git, Https, is_remote, parse_location, within
-from envhub.hub.sources.wheels import MAX_WHEEL_BYTES, Wheel, copy_wheel, read_wheel
+from envhub.hub.sources.wheels import MAX_WHEEL_BYTES, Wheel, copy_wheel, package_folder, read_wheel
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ class Fetcher(ExitStack):
         path, name = split_path(text)
         if path.suffix == ".py" and path.is_file():
             raise InputError(f"One file needs no install: give {text} itself to `envhub eval` or `envhub train`.")
-        return Fetched(path if path.is_dir() else read_wheel(copy_wheel(path, self.scratch())), str(path), name)
+        if path.is_dir():
+            return Fetched(package_folder(path), str(path), name)
+        return Fetched(read_wheel(copy_wheel(path, self.scratch())), str(path), name)
 
     def _named(self, text: str, registry: str | None) -> Fetched:
         name, at, version = text.partition("@")
@@ -145,7 +147,7 @@ class Fetcher(ExitStack):
             if sha256 and not commit:
                 raise InputError(f"{source} is a repository, so it is pinned by a commit and not by a hash.")
             commit = check_out(location, scratch / "clone", commit)
-            folder = within(scratch / "clone", location.subdirectory or ".")
+            folder = package_folder(within(scratch / "clone", location.subdirectory or "."), location)
             return Fetched(folder, str(location), source=str(location), commit=commit)
         assert isinstance(location, Https)
         address = urlsplit(location.url)

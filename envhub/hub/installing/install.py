@@ -1,5 +1,6 @@
 """Install and uninstall. Everything is built aside and tried first, so a failure at any point changes nothing."""
 
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ from envhub.hub.sources.wheels import Wheel, build_wheel
 Consent = Callable[[str], None]
 """Takes a description of the code that is about to run, and raises unless the user agrees."""
 _KEPT_WHEEL = ".wheel"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,8 @@ def _placed(job: _Job, fetcher: Fetcher) -> Iterator[tuple[Manifest, Locked | No
     wheel = contents if isinstance(contents, Wheel) else build_wheel(contents, fetcher.scratch())
     # In this process, a package named like one of the host's could only replace it or be hidden by it.
     shadows = any(_in_host(module) for module in wheel.modules & {one.package or "" for one in wheel.environments})
+    if shadows and not job.isolated:
+        log.warning("Isolating %s: a module of the same name is installed.", wheel.file.name)
     for manifest in _chosen(wheel, fetched):
         entry = Locked(
             name=manifest.name,

@@ -97,6 +97,9 @@ class Instance:
     def data_version(self) -> Any:
         return resolve(self._env.data_version())
 
+    def absent_players(self) -> list[str]:
+        return list(self._env.absent_players())
+
     def labels(self) -> list[str]:
         return list(map(str, self._env.labels()))
 

@@ -89,6 +89,9 @@ class IsolatedEnv(Env):
         version: str = self.ask("data_version")
         return version
 
+    def absent_players(self) -> Sequence[str]:
+        return tuple(self.ask("absent_players"))
+
     def labels(self) -> Sequence[str]:
         return tuple(self.ask("labels"))
 

@@ -46,7 +46,7 @@ def parse_location(text: str) -> Location:
         is_bare_repository = (local / "HEAD").is_file() and (local / "objects").is_dir()
         return Git(local.as_uri()) if is_bare_repository else local
     if scp := re.fullmatch(r"(?:git\+)?([\w.-]+@[\w.-]+):(.+)", text):
-        raise InputError(f"Write it as git+ssh://{scp[1]}/{scp[2].lstrip('/')}")
+        text = f"git+ssh://{scp[1]}/{scp[2].lstrip('/')}"
     address, _, fragment = text.removeprefix("git+").partition("#")
     try:
         parts = urlsplit(address)

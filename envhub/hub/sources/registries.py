@@ -109,7 +109,8 @@ def file_of(location: Location, clone: Path) -> Path:
         return within(clone, location.subdirectory or ".") / FILE_NAME
     if isinstance(location, Https):
         return clone
-    return location / FILE_NAME if location.is_dir() else location
+    is_file = location.is_file() or (location.suffix and not location.is_dir())
+    return location if is_file else location / FILE_NAME
 
 
 @contextmanager

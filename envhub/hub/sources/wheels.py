@@ -34,10 +34,15 @@ class Wheel:
         pip_install([self.file], folder, f"Could not unpack {self.file.name}:", dependencies=False)
 
 
+def package_folder(folder: Path, shown: object = None) -> Path:
+    if not (folder / "pyproject.toml").is_file():
+        cure = "If the package is in a folder, add #subdirectory=FOLDER." if shown else "`envhub new` makes a package."
+        raise InputError(f"{shown or folder} has no pyproject.toml. {cure}")
+    return folder
+
+
 def build_wheel(source: Path, scratch: Path) -> Wheel:
     """This runs the package's build backend, which is the package's code."""
-    if not (source / "pyproject.toml").is_file():
-        raise InputError(f"{source} is not a package's folder: it has no pyproject.toml. `envhub new` makes one.")
     (scratch / "never.txt").write_text("".join(f"{name}<0\n" for name in NEVER_FETCHED))
     options = ["--wheel", "--no-sources", "--python", sys.executable, "--build-constraints", "never.txt"]
     run_uv(["build", *options, "--out-dir", "built", "--", source], scratch, f"Could not build {source}:")
