@@ -31,7 +31,7 @@ def play(
     seed = secrets.randbelow(10**6) if seed is None else seed
     with closing(make(env, **assignments(env_settings, "--set"))) as game:
         seen, info = game.reset(seed=seed, options={"task": task} | ({"split": split} if split else {}))
-        hints = [*(["/TOOL key=value"] if seen.tools else []), *(f"/{name}" for name in players(type(game))), "/quit"]
+        hints = [*(["/TOOL key=value"] if seen.tools else []), *(f"/{name}" for name in players(game)), "/quit"]
         say(f"Task {info['task']}, seed {seed}. Type a reply, or {', '.join(hints)}. A line that ends in \\ goes on.")
         _show(seen, None)
         total, metrics = 0.0, dict[str, float]()
@@ -104,7 +104,7 @@ def _command(game: "Env", seen: "Observation", name: str, rest: str) -> "Message
     from envhub.sdk.messages import Message, ToolCall, as_message
 
     tool = next((tool for tool in seen.tools if tool.name == name), None)
-    if tool is None and name in players(type(game)):
+    if tool is None and name in players(game):
         reply = as_message(resolve(getattr(game, name)(np.random.default_rng())), "assistant")
         say(_written(reply))
         return reply

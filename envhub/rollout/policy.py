@@ -38,6 +38,8 @@ class ScriptedPolicy:
         return Call(turn.observation, as_action(reply, len(turn.observation.messages)))
 
 
-def players(kind: type[Env]) -> list[str]:
-    """The scripted players that an environment offers."""
-    return [name for name in ("expert", "random") if getattr(kind, name) is not getattr(Env, name)]
+def players(env: Env | type[Env]) -> list[str]:
+    """The scripted players that an environment offers. An instance may offer fewer than its class."""
+    kind, absent = (env, ()) if isinstance(env, type) else (type(env), env.absent_players())
+    defined = [name for name in ("expert", "random") if getattr(kind, name) is not getattr(Env, name)]
+    return [name for name in defined if name not in absent]

@@ -111,6 +111,10 @@ class Env(gymnasium.Env[Observation, MessageLike]):
         """A well-formed reply to `self.observation`, chosen at random."""
         raise NotImplementedError(f"{type(self).__name__} has no random player.")
 
+    def absent_players(self) -> Sequence[str]:
+        """Which of `expert` and `random` it cannot offer with these settings, though its class defines them."""
+        return ()
+
     def score_group(self, trajectories: Sequence[Trajectory]) -> Sequence[float] | Awaitable[Sequence[float]]:
         """What training compares within one task's rollouts. Reported rewards do not change."""
         return [trajectory.reward for trajectory in trajectories]
