@@ -10,6 +10,7 @@ pytestmark = needs_data
 FORMATS = DATA / "mail-formats"
 
 
+@pytest.mark.slow
 def test_every_message_of_the_enron_sample_is_accounted_for(tmp_path):
     report = import_source(DATA / "enron" / "maildir-sample.tar.gz", tmp_path / "index")
     mails = all_mail(tmp_path / "index")
