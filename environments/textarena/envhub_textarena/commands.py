@@ -1,0 +1,28 @@
+"""`envhub textarena ...`"""
+
+from typing import Annotated
+
+import typer
+
+from envhub_textarena import library
+
+app = typer.Typer()
+
+
+@app.callback()
+def main() -> None:
+    """The library's games."""
+
+
+@app.command("list")
+def list_games(part: Annotated[str, typer.Argument(help="Only names that hold this.")] = "") -> None:
+    """Each game with its options and their defaults, or with the reason that it is refused."""
+    found = {name: reason for name, reason in library.refusals().items() if part.casefold() in name.casefold()}
+    if not found:
+        raise typer.BadParameter(f"No game's name holds {part!r}.")
+    for name, reason in found.items():
+        if reason:
+            typer.echo(f"{name}: refused, as {reason}")
+        else:
+            options = ", ".join(f"{key}={value}" for key, value in library.default_options(name).items())
+            typer.echo(f"{name}: {options or 'no options'}")

@@ -1,0 +1,98 @@
+"""One game in progress: whose turn it is, what each seat has seen, and which moves are legal."""
+
+import copy
+import pickle
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from envhub_textarena import library
+from envhub_textarena.games import GAMES, name_of
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: str
+    """The library's name for it, such as PROMPT or GAME_BOARD."""
+    text: str
+
+
+class Match:
+    def __init__(self, game_id: str, options: Mapping[str, Any], seed: int) -> None:
+        self.rules = GAMES[name_of(game_id)]
+        self.notices: list[list[Notice]] = [[] for _ in range(self.rules.players)]
+        """By seat."""
+        self._generator = random.Random(seed)
+        with library.drawing_from(self._generator):
+            # A copy, since a game may play on a list that the library's registry holds.
+            self.game = library.game_class(game_id)(**copy.deepcopy(library.arguments(game_id, options)))
+            self.game.reset(num_players=self.rules.players, seed=seed)
+        self._collect()
+
+    @property
+    def to_move(self) -> int:
+        return int(self.game.state.current_player_id)
+
+    @property
+    def over(self) -> bool:
+        return bool(self.game.state.done)
+
+    def play(self, move: str) -> bool:
+        """Make a move, given without its brackets, and say whether it was legal."""
+        legal = _step(self.game, move, self._generator)
+        if self.rules.never_complains:
+            legal = move.lower() in self.rules.never_complains
+        self._collect()
+        return legal
+
+    def score(self, seat: int) -> float:
+        """From 0 to 1, once it is over."""
+        reward = float(self.game.state.rewards[seat])
+        if self.rules.players == 2:
+            return (reward + 1) / 2
+        return float(reward >= 1) if self.rules.solved_only else max(0.0, reward)
+
+    def ending(self, seat: int) -> str:
+        return str(self.game.state.game_info[seat].get("reason") or "The game is over.")
+
+    def random_move(self, rng: np.random.Generator) -> str:
+        """A legal one, found by trying moves on a copy. With none, any."""
+        seen = [notice.text for notice in self.notices[self.to_move] if notice.kind in ("PROMPT", "GAME_BOARD")]
+        candidates = self.rules.moves(self.game, seen[-1], rng) or ["pass"]
+        order: list[str] = [candidates[index] for index in rng.permutation(len(candidates))]
+        if self.rules.secret_legality:
+            return order[0]
+        # Several times faster than deepcopy. These bytes never leave this method.
+        saved, scratch = pickle.dumps(self.game), random.Random(0)
+        return next((move for move in order if _step(pickle.loads(saved), move, scratch)), order[0])
+
+    def _collect(self) -> None:
+        state = self.game.state
+        for seat, notices in enumerate(self.notices):
+            for _, text, kind in state.observations[seat]:
+                # Echoes of raw moves could reveal half of a simultaneous move. Three games send theirs with no kind.
+                if not isinstance(kind, str) and kind.name != "PLAYER_ACTION":
+                    notices.append(Notice(kind.name, text))
+            state.observations[seat] = []
+        state.logs.clear()
+
+
+def _step(game: Any, move: str, generator: random.Random) -> bool:
+    """Whether the move was legal. The library's only sure sign of one that is not is a call to `set_invalid_move`."""
+    state, complaints = game.state, []
+    complain = state.set_invalid_move
+
+    def noting(*arguments: Any, **options: Any) -> Any:
+        complaints.append(move)
+        return complain(*arguments, **options)
+
+    state.set_invalid_move = noting
+    try:
+        with library.drawing_from(generator):
+            game.step(f"[{move}]")
+    finally:
+        del state.set_invalid_move
+    return not complaints
