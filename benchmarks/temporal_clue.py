@@ -1,4 +1,4 @@
-"""How long a Temporal Clue puzzle takes to make, at each level. It fails if a medium one takes a second."""
+"""The CPU time that a Temporal Clue puzzle takes to make, at each level. It fails if a medium one takes a second."""
 
 import statistics
 import sys
@@ -17,9 +17,9 @@ def main() -> int:
         env = envhub.make("temporal-clue", level=level)
         seconds, clues = [], []
         for number in range(count):
-            started = time.perf_counter()
+            started = time.process_time()
             observation, _ = env.reset(options={"task": f"val-{number}"})
-            seconds.append(time.perf_counter() - started)
+            seconds.append(time.process_time() - started)
             clues.append(observation.messages[-1].text.count("\n- "))
         slowest[level] = max(seconds)
         print(f"{level:8}{count:7}{statistics.mean(clues):7.0f}{statistics.median(seconds):10.3f}{max(seconds):11.3f}")

@@ -11,7 +11,7 @@ from envhub_2048 import expectimax, rules
 
 RULES = (
     "Play 2048. A move slides all tiles, and two equal tiles merge into their sum. Make a {target} tile. "
-    "Reply with one of the listed moves."
+    "Reply with one move: left, right, up or down."
 )
 PROGRESS_REWARD = 0.5
 WIN_REWARD = 0.5
@@ -29,6 +29,8 @@ class Game2048(envhub.Env):
         """The board's side, from 2 to 4."""
         patience: Annotated[int, Field(ge=0, le=1000)] = 2
         """How many moves that change nothing are forgiven in one game."""
+        hints: bool = False
+        """List the moves that would change the board."""
         history: bool = False
         """Keep earlier turns in the context, instead of showing only the current board."""
 
@@ -124,7 +126,8 @@ class Game2048(envhub.Env):
         return "\n".join(" ".join(str(tile or ".") for tile in row) for row in self.board)
 
     def _context(self, note: str = "") -> list[envhub.Message]:
-        view = f"{note}{self._grid()}\nMoves: {', '.join(rules.open_moves(self.board))}"
+        hint = f"\nOpen moves: {', '.join(rules.open_moves(self.board))}" if self.config.hints else ""
+        view = f"{note}{self._grid()}{hint}"
         return [envhub.Message.system(RULES.format(target=self.config.target)), envhub.Message.user(view)]
 
 

@@ -136,6 +136,19 @@ def test_a_move_may_have_words_around_it(reply):
     assert [row[0] for row in shown(game(((0, 8), (0, 4)), target=16).step(reply)[0])] == [8, 4]
 
 
+def test_a_player_that_repeats_one_move_is_out_in_a_few_turns():
+    env = envhub.make("2048")
+    games = [play(env, lambda rng: "left", seed) for seed in range(50)]
+    assert {game["forfeit"] for game in games} == {1}
+    assert max(game["moves"] for game in games) < 30
+
+
+@pytest.mark.parametrize(("hints", "last_line"), [(False, "4 ."), (True, "Open moves: right")])
+def test_hints_list_the_moves_that_change_the_board(hints, last_line):
+    observation = game(((2, 0), (4, 0)), target=16, hints=hints).step("left")[0]
+    assert observation.messages[-1].text.splitlines()[-1] == last_line
+
+
 @pytest.mark.parametrize(("history", "roles"), [(False, "su"), (True, "suauau")])
 def test_history_decides_what_the_model_sees(history, roles):
     env = envhub.make("2048", history=history)

@@ -82,7 +82,9 @@ class TemporalClue(envhub.Env):
             any(answers.get(letter) == {grading.plain(option)} for option in options)
             for letter, options in self.puzzle.options.items()
         ]
-        metrics = {"solved": all(marks), "killer": marks[0], "answered": sum(answered) / len(answered)}
+        metrics = {"solved": all(marks), "answered": sum(answered) / len(answered)}
+        if not self.config.file:  # A file's first question may ask anything.
+            metrics["killer"] = marks[0]
         return envhub.Step(rewards={"correct": sum(marks) / len(marks)}, metrics=metrics, done=True)
 
     def expert(self, rng: np.random.Generator) -> str:

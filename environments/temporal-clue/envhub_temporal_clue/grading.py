@@ -10,16 +10,15 @@ _TIME = re.compile(r"0?(\d{1,2})(?: (\d\d))? ?([ap]) ?m")
 
 
 def read_answers(reply: str) -> dict[str, set[str]]:
-    """By letter, what the last line with that letter says. Adjacent lines with one letter all count: they hedge."""
+    """By letter, what the last run of lettered lines to use it says. A run that gives a letter two answers hedges."""
     answers: dict[str, set[str]] = {}
-    previous = None
+    run: dict[str, set[str]] = {}
     for line in _DECORATION.sub("", unicodedata.normalize("NFKC", reply)).splitlines():
-        match = _ANSWER_LINE.match(line)
-        letter = match[1].upper() if match else None
-        if match and letter:
-            answers[letter] = {plain(match[2])} | (answers[letter] if letter == previous else set())
-        # A question that is copied out above its answer is no hedge.
-        previous = None if line.rstrip().endswith("?") else letter
+        if match := _ANSWER_LINE.match(line):
+            run.setdefault(match[1].upper(), set()).add(plain(match[2]))
+            answers |= run
+        if not match or line.rstrip().endswith("?"):  # A question that is copied out above its answer is no hedge.
+            run = {}
     return answers
 
 

@@ -1,5 +1,6 @@
 """Puzzles from a file in the published Temporal Clue format: rows of a `prompt` and a `solution`."""
 
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -11,11 +12,11 @@ import envhub
 from envhub_temporal_clue.grading import plain
 from envhub_temporal_clue.puzzle import Puzzle
 
-_LIST_ITEM = re.compile(r"^[ \t]*(?:•|\d+\.) +(.+)$", re.MULTILINE)
+_LIST_ITEM = re.compile(r"^\s?(?:•|\d+\.)\s(.+)$", re.MULTILINE)
 
 
 def read_tasks(file: Path, split: str | None) -> list[envhub.Task]:
-    """With no `split`, a hash of each prompt decides."""
+    """With no `split`, a hash of each prompt's words decides, so it survives a change of quotes or spaces."""
     tasks: dict[str, envhub.Task] = {}
     for row in envhub.read_rows(file):
         fields = {name.strip().lower(): value for name, value in row.items()}
@@ -23,8 +24,9 @@ def read_tasks(file: Path, split: str | None) -> list[envhub.Task]:
         if not isinstance(prompt, str) or not prompt.strip():
             raise envhub.InputError(f"{row.where}: a puzzle needs a `prompt`, as text.")
         prompt = prompt.replace("\r\n", "\n").strip()
-        task = envhub.Task(prompt=prompt, solution=_solution(fields.get("solution"), row.where), split=split)
-        if tasks.setdefault(prompt, task) != task:
+        name = hashlib.sha256(plain(prompt).encode()).hexdigest()[:16]
+        task = envhub.Task(id=name, prompt=prompt, solution=_solution(fields.get("solution"), row.where), split=split)
+        if tasks.setdefault(name, task).solution != task.solution:
             raise envhub.InputError(f"{row.where}: an earlier puzzle has the same prompt and another solution.")
     if not tasks:
         raise envhub.InputError(f"{file} holds no puzzles.")

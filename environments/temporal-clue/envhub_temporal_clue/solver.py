@@ -1,6 +1,6 @@
 """Proving with CP-SAT that clues leave only one set of answers.
 
-Only its yes or no is used, never the solution that it finds, so a puzzle does not depend on the solver's version.
+Only its yes or no shapes a puzzle, never the solution or the proof that it finds, so any version gives the same one.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,11 +23,14 @@ def prune(scene: Scene, clues: Sequence[Clue], answers: Mapping[Question, str]) 
     """Drop each clue in turn if the rest still force the answers. None of those left can be spared."""
     rivals = _Rivals(scene, answers)
     switches = {clue: rivals.implying(clue) for clue in clues}
-    if rivals.exist(switches.values()):
+    proof = rivals.refute(switches)
+    if proof is None:
         raise envhub.InfrastructureError("A generated puzzle has more than one solution. Please report its task id.")
     for clue in clues:
-        if not rivals.exist(switch for other, switch in switches.items() if other != clue):
-            del switches[clue]
+        rest = {other: switch for other, switch in switches.items() if other != clue}
+        # A proof that did without this clue still stands, which saves asking again.
+        if (found := rivals.refute(rest) if clue in proof else proof) is not None:
+            switches, proof = rest, found
     return list(switches)
 
 
@@ -46,9 +49,10 @@ class _Rivals:
         right = ((self.murder[one] if isinstance(one, str) else self.at[one])[answers[one]] for one in answers)
         self._any(*(~flag for flag in right))
 
-    def exist(self, switches: Iterable[Flag]) -> bool:
+    def refute(self, switches: Mapping[Clue, Flag]) -> set[Clue] | None:
+        """Some of these clues that rule out every rival, or None if a rival fits them all."""
         self.model.clear_assumptions()
-        self.model.add_assumptions(list(switches))
+        self.model.add_assumptions(list(switches.values()))
         solver: Any = cp_model.CpSolver()
         settings = solver.parameters
         # These problems are easy, so preparing them costs more than it saves.
@@ -56,9 +60,12 @@ class _Rivals:
         settings.cp_model_probing_level = settings.linearization_level = settings.symmetry_level = 0
         settings.catch_sigint_signal = False  # Or the solver takes Ctrl-C away from Python.
         status = solver.solve(self.model)
-        if status not in (cp_model.OPTIMAL, cp_model.FEASIBLE, cp_model.INFEASIBLE):
+        if status in (cp_model.OPTIMAL, cp_model.FEASIBLE):
+            return None
+        if status != cp_model.INFEASIBLE:
             raise envhub.InfrastructureError(f"OR-Tools gave no verdict on a puzzle: {solver.status_name(status)}.")
-        return bool(status != cp_model.INFEASIBLE)
+        used = set(solver.sufficient_assumptions_for_infeasibility())
+        return {clue for clue, switch in switches.items() if switch.index in used or not used}
 
     def implying(self, clue: Clue) -> Flag:
         """A new flag. Where it is true, so is the clue."""

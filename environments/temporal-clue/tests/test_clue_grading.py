@@ -47,6 +47,7 @@ def started(file):
         ("A. Dr. Fig?\nB. probably 1:00 AM", 0),
         ("A. not Dr. Fig\nB. 1:00 AM (or 11:00 PM)", 0),
         ("A. Lady Quince\nA. Dr. Fig\nB. 11:00 PM\nB. 1:00 AM", 0),
+        ("A. Lady Quince\nB. 11:00 PM\nA. Dr. Fig\nB. 1:00 AM", 0),
         ("Dr. Fig at 1:00 AM", 0),
     ],
 )
@@ -88,6 +89,11 @@ def test_a_spreadsheets_copy_gives_the_same_task(tmp_path):
         cells = [PUZZLE["prompt"].replace("\n", "\r\n"), json.dumps(PUZZLE["solution"])]
         csv.writer(file, delimiter=";").writerows([["Prompt", "Solution"], cells, cells])
     assert started(tmp_path / "puzzles.csv").task == started(saved(tmp_path, [PUZZLE])).task
+
+
+def test_a_puzzle_keeps_its_id_when_an_editor_changes_its_spaces_and_quotes(tmp_path):
+    prompts = "Who took Zo\u00eb's key?", "Who took\u00a0Zoe\u0308\u2019s key?"
+    assert len({started(saved(tmp_path, [PUZZLE | {"prompt": prompt}])).task.id for prompt in prompts}) == 1
 
 
 @pytest.mark.parametrize(
