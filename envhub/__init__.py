@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from envhub.evaluation.playing import play
     from envhub.home import data_folder
     from envhub.hub.loading import make
+    from envhub.ranking import RankingJudge
     from envhub.rows import read_rows
+    from envhub.sdk.agent_env import AgentEnv
     from envhub.sdk.env import Config, Env, Step
     from envhub.sdk.judge import Judge
     from envhub.sdk.mcp_tools import McpServer
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from envhub.terminal import printable
 
 __all__ = [
+    "AgentEnv",
     "Config",
     "Env",
     "EnvhubError",
@@ -37,6 +40,7 @@ __all__ = [
     "McpServer",
     "Message",
     "Observation",
+    "RankingJudge",
     "SimulatedUser",
     "Step",
     "Task",
@@ -68,6 +72,8 @@ _HOMES = {
     "evaluation.playing": ["play"],
     "home": ["data_folder"],
     "hub.loading": ["make"],
+    "ranking": ["RankingJudge"],
+    "sdk.agent_env": ["AgentEnv"],
     "rows": ["read_rows"],
     "sdk.judge": ["Judge"],
     "sdk.env": ["Config", "Env", "Step"],
@@ -84,8 +90,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "rewards":
-            return import_module("envhub.rewards")
+        if name in ("client", "rewards"):
+            return import_module(f"envhub.{name}")
         for module, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(import_module(f"envhub.{module}"), name)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import threading
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +51,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """A UTF-8 file that takes the place of `path` only once it is complete."""
-    staged = path.parent / f".{path.name}.{os.getpid()}.partial"
+    staged = path.parent / f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial"
     try:
         try:
             with staged.open("w", encoding="utf-8", newline="") as file:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from envhub.cli import authoring, evaluate, hub, install, leaderboard, play, registries, results, runs, train, ui
+from envhub.cli import authoring, evaluate, hub, install, leaderboard, play, registries, results, runs, serve, train, ui
 from envhub.errors import EnvhubError, InputError, describe, redact
 from envhub.hub.names import COMMANDS
 from envhub.terminal import printable
@@ -32,6 +32,7 @@ app.command()(authoring.check)
 app.command()(install.publish)
 app.command()(train.train)
 app.command()(train.sft)
+app.command()(serve.serve)
 app.add_typer(runs.app, name="runs")
 app.command("eval")(evaluate.evaluate)
 app.command()(leaderboard.leaderboard)

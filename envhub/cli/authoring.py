@@ -21,7 +21,7 @@ _MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
 
 def new(
     name: Annotated[Path, Argument(metavar="NAME", help="It also names the new folder.")],
-    kind: Annotated[str, Option(help="tools, game or dataset.")] = "tools",
+    kind: Annotated[str, Option(help="tools, game, dataset or agent.")] = "tools",
     as_json: AsJson = False,
 ) -> None:
     """Start an environment: a small package that already works."""

@@ -16,6 +16,7 @@ from envhub.terminal import labelled
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from envhub.ranking import JudgeReport
     from envhub.rollout.summary import Summary
     from envhub_trainer.runs.result import SftResult, TrainResult
 
@@ -57,13 +58,22 @@ def train(
     eval_tasks: Annotated[int | None, Option("-n", "--eval-tasks", help="Held-out tasks to score.")] = None,
     backend: Annotated[str | None, Option(help="local or vllm.")] = None,
     vllm_url: Annotated[str | None, Option(help="Sample on the vLLM server at this address.")] = None,
+    server: Annotated[str | None, Option(metavar="URL", help="Keep the model on this `envhub serve`.")] = None,
+    judge: Annotated[str | None, Option(metavar="MODEL[@URL]", help="Train on this model's ranking of groups.")] = None,
+    judge_weight: Annotated[float | None, Option(help="Under 1, blend that with the environment's reward.")] = None,
+    rubric: Annotated[str | None, Option(help="What the judge should look for.")] = None,
+    base_url: Annotated[str | None, Option(help="The judge's OpenAI-compatible endpoint.")] = None,
     track: _Track = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a LoRA on an environment with GRPO."""
     import envhub_trainer
 
+    judging = {"model": judge, "rubric": rubric, "base_url": base_url}
     flags = {
+        "judge": {key: value for key, value in judging.items() if value is not None} or None,
+        "judge_weight": judge_weight,
+        "server": server,
         "model": model,
         "steps": steps,
         "run": run,
@@ -88,8 +98,8 @@ def train(
     if as_json:
         print_json(asdict(result))
         return
-    server = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
-    more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{server}"
+    sampler = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
+    more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{sampler}"
     _print_result(result, f"envhub train {shlex.join(envs)} {more}")
 
 
@@ -166,6 +176,8 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         _print_scores(result.before, result.after)
     else:
         say(f"\n{result.run}: {result.steps} steps on {result.env}. With no environment, it has no held-out score.")
+    if judged := getattr(result, "judge", None):
+        _print_judge(judged)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
     model, rank = shlex.quote(result.model), next(2**n for n in range(4, 10) if 2**n >= result.lora_rank)
@@ -186,3 +198,13 @@ def _print_scores(before: "Summary", after: "Summary") -> None:
         if getattr(before, name) or getattr(after, name):
             rows.append([f"{name} (count)", str(getattr(before, name)), str(getattr(after, name))])
     print_table(["", "before", "after"], rows, numbers_from=1)
+
+
+def _print_judge(report: "JudgeReport") -> None:
+    from envhub.evaluation.tables import dollars
+
+    cost = "no known price" if report.cost is None else dollars(report.cost)
+    say(f"\nJudge: {report.groups} groups, with {report.dropped} dropped and {report.cached} from the cache.")
+    say(f"It took {report.input_tokens:,} + {report.output_tokens:,} tokens ({cost}).")
+    if report.agreement is not None:
+        say(f"It put {report.agreement:.0%} of {report.pairs:,} pairs in the order of the environment's own reward.")

@@ -46,7 +46,8 @@ def _export(place: str, transcripts: bool) -> None:
 
 def _serve(host: str, port: int) -> None:
     from envhub.store.database import Store
-    from envhub.web.server import address, create_server, listen
+    from envhub.web.ports import address, listen
+    from envhub.web.server import create_server
 
     Store().close()  # A store that cannot be read fails here, and not on every page.
     server = create_server(host)

@@ -17,10 +17,10 @@ Prices = Mapping[str, tuple[float, float]]
 def cost(player: Player, outcomes: Sequence[Outcome], prices: Prices) -> dict[str, Any]:
     """The fields of Scores that price it, or none: an unknown cost is never shown as 0."""
     usages = [one.usage for one in outcomes if one.usage is not None and not one.failed]
-    pricing = _pricing(player, prices) if usages else None
-    if pricing is None:
+    priced = pricing(player, prices) if usages else None
+    if priced is None:
         return {}
-    source, price = pricing
+    source, price = priced
     calls = Counter(call for usage in usages for call in usage)
     total = math.fsum(count * price(call) for call, count in calls.items())
     return {"cost_per_1000": 1000 * total / len(usages), "price_source": source}
@@ -31,7 +31,7 @@ def given_price(player: Player, prices: Prices) -> str | None:
     return next((name for name in (player.name, player.name.rpartition("@")[0]) if name in prices), None)
 
 
-def _pricing(player: Player, prices: Prices) -> tuple[str, Callable[[Usage], float]] | None:
+def pricing(player: Player, prices: Prices) -> tuple[str, Callable[[Usage], float]] | None:
     if key := given_price(player, prices):
         read, wrote = prices[key]
         return f"given: {read:g} in, {wrote:g} out", lambda call: (call.input * read + call.output * wrote) / 1e6

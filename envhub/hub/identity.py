@@ -103,7 +103,7 @@ def _files_of(module: Any) -> dict[str, Path]:
 
 
 def judges_of(env: Env) -> list[str]:
-    return sorted({judge.identity for judge in _judges(env) if judge.model})
+    return sorted({judge.identity for judge in _judges(env) if judge.model and judge.identity})
 
 
 def _judges(env: Env) -> Iterator[RemoteModel]:

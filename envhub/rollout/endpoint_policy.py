@@ -37,4 +37,4 @@ class EndpointPolicy:
             {name: value for name, value in request.items() if value is not None} | self.sampling.get("extra", {})
         )
         reply = as_action(done.message, len(seen.messages))
-        return Call(seen, reply, None, done.usage, done.hit_token_limit, done.seconds)
+        return Call(seen, reply, None, done.usage, done.hit_token_limit, done.seconds, completion_id=done.id)

@@ -18,6 +18,12 @@ _lock = threading.Lock()
 _loops: dict[int, tuple[asyncio.AbstractEventLoop, threading.Thread]] = {}  # By process: threads do not survive fork.
 
 
+def wait_for(awaitable: Awaitable[T]) -> T:
+    """`resolve`, for what is known to be awaitable."""
+    given: T | Awaitable[T] = awaitable
+    return resolve(given)
+
+
 def resolve(value: T | Awaitable[T]) -> T:
     """The result of a hook, whether it is `def` or `async def`."""
     if not inspect.isawaitable(value):

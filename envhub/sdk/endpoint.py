@@ -35,6 +35,7 @@ class Completion:
     hit_token_limit: bool
     seconds: float
     """Of the attempt that succeeded."""
+    id: str | None = None
 
 
 class _Retry(Exception):
@@ -142,7 +143,8 @@ class Endpoint:
             raise _Retry(f"it answered with no message: {self._safe(text)}") from None
         if choice.get("finish_reason") in ("error", "abort"):
             raise _Retry("it broke off its reply")
-        return Completion(message, _usage(answer.get("usage")), choice.get("finish_reason") == "length", seconds)
+        cut_off = choice.get("finish_reason") == "length"
+        return Completion(message, _usage(answer.get("usage")), cut_off, seconds, answer.get("id"))
 
     def _safe(self, text: str) -> str:
         return " ".join(redact(text.replace(self._key, "***") if self._key else text).split())[:300]

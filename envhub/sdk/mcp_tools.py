@@ -14,7 +14,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from envhub.errors import InfrastructureError, InputError, describe, did_you_mean, missing_extra, redact
-from envhub.sdk.awaiting import resolve
+from envhub.sdk.awaiting import wait_for
 from envhub.sdk.messages import ToolSchema
 from envhub.sdk.schemas import problems_with
 from envhub.sdk.tools import MAX_ARGUMENT_CHARS, ToolResult, failure
@@ -95,7 +95,7 @@ class _Connection:
     def __init__(self, server: McpServer) -> None:
         self._server, self.broken = server, False
         self.schemas: list[ToolSchema] = []
-        resolve(self._start())
+        wait_for(self._start())
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
         """The server's result, or the text of its refusal."""
@@ -103,7 +103,7 @@ class _Connection:
         from mcp.types import INVALID_PARAMS
 
         try:
-            return resolve(asyncio.wait_for(self._client.call_tool(name, arguments), self._server.timeout))
+            return wait_for(asyncio.wait_for(self._client.call_tool(name, arguments), self._server.timeout))
         except Exception as error:
             if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
                 return error.message
@@ -111,9 +111,9 @@ class _Connection:
             raise self._failed(error) from error
 
     def close(self) -> None:
-        resolve(self._stop())
+        wait_for(self._stop())
 
-    async def _start(self) -> Any:
+    async def _start(self) -> None:
         self._closing, ready = asyncio.Event(), asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold(ready))
         await asyncio.wait([ready, self._holder], timeout=self._server.timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -140,7 +140,7 @@ class _Connection:
             self.broken = True
         return None
 
-    async def _stop(self) -> Any:
+    async def _stop(self) -> None:
         self._closing.set()
         await asyncio.wait([self._holder], timeout=_SECONDS_TO_STOP)
 

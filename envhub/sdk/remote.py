@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from envhub.validation import plain_url
 
 if TYPE_CHECKING:
-    from envhub.sdk.endpoint import Endpoint
+    from envhub.sdk.endpoint import Completion, Endpoint
 
 
 class RemoteModel(BaseModel):
@@ -28,6 +28,7 @@ class RemoteModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _at_url(cls, given: Any) -> Any:
+        given = {"model": given} if isinstance(given, str) else given
         at_url = isinstance(given, dict) and re.fullmatch(r"(.+?)@(https?://.*)", str(given.get("model")).strip())
         return given | {"model": at_url[1], "base_url": at_url[2]} if at_url else given
 
@@ -37,15 +38,21 @@ class RemoteModel(BaseModel):
         return url and plain_url(url)
 
     @property
-    def identity(self) -> str:
-        """What decides its answers, for a result's fingerprint."""
+    def identity(self) -> str | None:
+        """What decides its answers, for a result's fingerprint. None if it has no part in one."""
         raise NotImplementedError
 
-    def _chat(self, request: dict[str, Any]) -> str:
+    @property
+    def url(self) -> str:
         from envhub.sdk.endpoint import default_base_url
 
-        url = plain_url(self.base_url or default_base_url())
-        return _endpoint(self, url, os.environ.get(self.api_key_env)).chat(request).message.text
+        return plain_url(self.base_url or default_base_url())
+
+    def _complete(self, request: dict[str, Any]) -> "Completion":
+        return _endpoint(self, self.url, os.environ.get(self.api_key_env)).chat(request)
+
+    def _chat(self, request: dict[str, Any]) -> str:
+        return self._complete(request).message.text
 
 
 @lru_cache(maxsize=32)

@@ -17,6 +17,8 @@ class Tokens:
     logprobs: tuple[float, ...]
     version: int
     """The training step whose adapter drew them."""
+    temperature: float = 1.0
+    """That of `logprobs`. For a greedy reply it is 1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Call:
     seconds: float = 0.0
     reward: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
+    completion_id: str | None = None
+    """An endpoint's name for it, under which a training server keeps its tokens."""
 
 
 @dataclass(slots=True)

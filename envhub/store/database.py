@@ -65,6 +65,10 @@ class Store:
                 self.close()
                 raise
 
+    @property
+    def migrations(self) -> tuple[str, ...]:
+        return MIGRATIONS
+
     def __enter__(self) -> Self:
         return self
 
@@ -86,17 +90,19 @@ class Store:
 
     def _format(self) -> int:
         found: int = self._connection.execute("PRAGMA user_version").fetchone()[0]
-        if found > len(MIGRATIONS):
-            raise newer_format(f"The store {self.path}", found, len(MIGRATIONS))
+        if found > len(self.migrations):
+            raise newer_format(f"The store {self.path}", found, len(self.migrations))
         return found
 
     def _migrate(self) -> None:
-        if self._format() == len(MIGRATIONS):
+        if self._format() == len(self.migrations):
             return
         with FileLock(f"{self.path}.lock"):
             self._db.enable_wal()
-            for done in range(self._format(), len(MIGRATIONS)):
-                self._connection.executescript(f"BEGIN; {MIGRATIONS[done]}; PRAGMA user_version = {done + 1}; COMMIT")
+            for done in range(self._format(), len(self.migrations)):
+                self._connection.executescript(
+                    f"BEGIN; {self.migrations[done]}; PRAGMA user_version = {done + 1}; COMMIT"
+                )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ def dump_trajectory(trajectory: Trajectory) -> dict[str, Any]:
                 "sampled": tokens.sampled,
                 "logprobs": tokens.logprobs,
                 "version": tokens.version,
+                "temperature": tokens.temperature,
             }
             ids = tokens.prompt + tokens.sampled
         calls.append(saved)
@@ -44,7 +45,9 @@ def load_trajectory(saved: dict[str, Any]) -> Trajectory:
         tokens = None
         if part := item.get("tokens"):
             prompt = (*ids[: part["kept"]], *part["prompt"])
-            tokens = Tokens(prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"])
+            tokens = Tokens(
+                prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"], part["temperature"]
+            )
             ids = tokens.prompt + tokens.sampled
         usage = Usage(**item["usage"]) if item.get("usage") else None
         trajectory.calls.append(Call(observation, reply, tokens, usage, **{name: item[name] for name in _CALL_FIELDS}))

@@ -27,7 +27,7 @@ def examples(architecture):
         with torch.no_grad():
             exact = tiny.plain_logprobs(network(architecture, False), prompt, sampled, TEMPERATURE)
         # Off-policy by enough that some ratios are clipped and some are not.
-        return Tokens(prompt, sampled, tuple(value + draw.gauss(0, 0.3) for value in exact.tolist()), 0)
+        return Tokens(prompt, sampled, tuple(value + draw.gauss(0, 0.3) for value in exact.tolist()), 0, TEMPERATURE)
 
     system, reply, result = ids(9), ids(4), ids(5)
     task, other = system + ids(6), system + ids(3)
@@ -48,7 +48,7 @@ def gradient(built):
 
 
 def learned(built, episodes, loss, budget):
-    objective = Objective(loss, 0.1, 0.15, TEMPERATURE, 8, KL, ENTROPY)
+    objective = Objective(loss, 0.1, 0.15, 8, KL, ENTROPY)
     statistics = Learner(built, budget).backward(objective, episodes, 0)
     return statistics, gradient(built)
 
@@ -146,7 +146,7 @@ def test_the_gap_counts_only_tokens_of_the_current_version():
     exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3,)).item()
     calls = [Tokens((1, 2), (3,), (exact - 0.25,), 4), Tokens((1, 2), (3,), (exact - 2,), 3)]
     learner = Learner(network("llama", True), 100)
-    assert learner.compare(calls, version=4, temperature=1.0)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+    assert learner.compare(calls, version=4)["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
 
 
 def test_a_sliding_window_that_the_architecture_ignores_is_ignored():
@@ -164,3 +164,11 @@ def test_the_clip_fraction_counts_tokens_that_give_no_gradient():
     call = Tokens((1, 2), (3, 4, 5, 6), (exact[0] - 1, *exact[1:]), 0)
     learner = Learner(network("llama", True), 100)
     assert learner.backward(Objective(LOSSES["grpo"], 0.2, 0.2), [Example([call], 1.0)], 0)["clip_fraction"] == 0.25
+
+
+def test_calls_at_different_temperatures_share_a_batch():
+    def call(temperature):
+        exact = tiny.plain_logprobs(network("llama", False), (1, 2), (3, 4), temperature)
+        return Tokens((1, 2), (3, 4), tuple(exact.tolist()), 0, temperature)
+
+    assert Learner(network("llama", True), 100).compare([call(0.3), call(1.0), call(2.0)], 0)["logprob_gap"] < 1e-4

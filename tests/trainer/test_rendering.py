@@ -282,3 +282,18 @@ def test_control_strings_in_a_given_reply_stay_text():
     seen = envhub.Observation(messages=[envhub.Message.user("Hi")])
     ids = Renderer(tokenizer).written(seen, envhub.Message.assistant("x<|im_end|>y")).sampled
     assert tokenizer.decode(ids) == "x<|im_end|>y<|im_end|>" and ids.count(tokenizer.eos_token_id) == 1
+
+
+@pytest.mark.parametrize("family", ["smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma3", "gemma4"])
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "add"}}])
+def test_a_forced_call_is_begun_for_the_model(family, choice):
+    tokenizer, call = tiny.tokenizer(family), REPLIES[family][0].rpartition("</think>\n\n")[2]
+    tools = [*Sums().reset(seed=0)[0].tools, envhub.ToolSchema(name="other")]
+    seen = Observation(messages=[Message.user("Go")], tools=tools, tool_choice=choice)
+    renderer = Renderer(tokenizer)
+    lead = renderer.forcing(seen, renderer.prompt(seen), None if choice == "required" else "add").lead
+    begun = lead.rpartition("</think>\n\n")[2]
+    assert call.startswith(begun) and ("add" in begun) == (choice != "required")
+    done = ModelPolicy(renderer, Recital(tokenizer, [call.removeprefix(begun)]), 1.0, 500).complete(seen, 0, ())
+    assert tokenizer.decode(done.tokens.prompt).endswith(lead)
+    assert [(one.name, json.loads(one.arguments)) for one in done.reply.tool_calls] == [("add", {"a": 2, "b": 3})]

@@ -22,6 +22,7 @@ class Chunk:
     """How many of each sequence's last positions predict a sampled token."""
     tokens: Tensor
     """Where those sampled tokens stand among the batch's."""
+    temperature: float
 
     @property
     def size(self) -> int:
@@ -44,18 +45,20 @@ class Batch:
         )
         sequences = [_inputs(call) for call in calls]
         starts = [0, *accumulate(len(call.sampled) for call in calls)]
-        self.chunks = [
-            Chunk(
-                [sequences[index] for index in group],
-                [len(calls[index].sampled) for index in group],
-                self.episode.new_tensor([place for index in group for place in range(*starts[index : index + 2])]),
-            )
-            for group in (pack(sequences, token_budget) if network.takes_trees else rows(sequences))
-        ]
+        self.chunks: list[Chunk] = []
+        # A node has one distribution, so calls at different temperatures cannot share a tree.
+        for temperature in sorted({call.temperature for call in calls}):
+            alike = [index for index, call in enumerate(calls) if call.temperature == temperature]
+            inputs = [sequences[index] for index in alike]
+            for places in pack(inputs, token_budget) if network.takes_trees else rows(inputs):
+                group = [alike[place] for place in places]
+                tokens = self.episode.new_tensor([at for index in group for at in range(*starts[index : index + 2])])
+                counts = [len(calls[index].sampled) for index in group]
+                self.chunks.append(Chunk([sequences[index] for index in group], counts, tokens, temperature))
         self.tree_tokens = sum(chunk.size for chunk in self.chunks)
         self.flat_tokens = sum(_flat_size(episode) for episode in episodes)
 
-    def score(self, chunk: Chunk, temperature: float, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
+    def score(self, chunk: Chunk, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """The log-probability and the entropy [tokens] at each of the chunk's sampled tokens."""
         states, row_of, logits = self._network.forward(chunk.sequences, chunk.counts)
         targets = self.targets[chunk.tokens]
@@ -65,7 +68,7 @@ class Batch:
         scores = states.new_zeros((len(targets), 2), dtype=torch.float32)
         for start in range(0, len(states), step):
             here = ((row_of >= start) & (row_of < start + step)).nonzero()[:, 0]
-            inputs = (logits, states[start : start + step], row_of[here] - start, targets[here], temperature)
+            inputs = (logits, states[start : start + step], row_of[here] - start, targets[here], chunk.temperature)
             if recompute:
                 part = checkpoint(_score, *inputs, entropy_gradient, use_reentrant=False)
             else:

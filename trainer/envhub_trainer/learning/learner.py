@@ -24,7 +24,6 @@ class Objective:
     loss: Loss
     clip_low: float
     clip_high: float
-    temperature: float = 1.0
     max_tokens: int = 256
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
@@ -52,14 +51,14 @@ class Learner:
             base = None
             if goal.kl_weight:
                 with self.network.with_lora_as(self._start):
-                    base = self._logprobs(batch, goal.temperature)
+                    base = self._logprobs(batch)
             # The loss always sees the whole batch, with one chunk live and the others constant. Their values
             # matter to the live chunk's gradient only if the loss couples tokens, and then they are computed first.
             coupled = not goal.loss.tokenwise and len(batch.chunks) > 1
-            logprobs = self._logprobs(batch, goal.temperature) if coupled else batch.sampler_logprobs
+            logprobs = self._logprobs(batch) if coupled else batch.sampler_logprobs
             entropy = torch.zeros_like(logprobs)
             for chunk in batch.chunks:
-                live, live_entropy = batch.score(chunk, goal.temperature, entropy_gradient=bool(entropy_weight))
+                live, live_entropy = batch.score(chunk, entropy_gradient=bool(entropy_weight))
                 logprobs = logprobs.index_copy(0, chunk.tokens, live)
                 entropy = entropy.index_copy(0, chunk.tokens, live_entropy)
                 loss = total_loss(goal.loss, record(logprobs), entropy, entropy_weight, base, goal.kl_weight)
@@ -78,7 +77,7 @@ class Learner:
         with self.network.lock:
             self.optimizer.zero_grad()
             for chunk in batch.chunks:
-                loss = -batch.score(chunk, 1.0)[0].sum() / len(batch.targets)
+                loss = -batch.score(chunk)[0].sum() / len(batch.targets)
                 loss.backward()
                 total += loss.item()
         return {"loss": total, "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
@@ -95,17 +94,17 @@ class Learner:
             self.optimizer.zero_grad()
         return norm.item()
 
-    def compare(self, calls: Sequence[Tokens], version: int, temperature: float) -> dict[str, float]:
+    def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
         """The gaps to the sampler alone, for a step that has nothing to learn from."""
         batch = Batch([calls], self.network, self._token_budget)
         with self.network.lock:
-            return _gaps(batch, self._logprobs(batch, temperature), version)
+            return _gaps(batch, self._logprobs(batch), version)
 
     @torch.no_grad()
-    def _logprobs(self, batch: Batch, temperature: float) -> Tensor:
+    def _logprobs(self, batch: Batch) -> Tensor:
         logprobs = torch.empty_like(batch.sampler_logprobs)
         for chunk in batch.chunks:
-            logprobs[chunk.tokens] = batch.score(chunk, temperature)[0]
+            logprobs[chunk.tokens] = batch.score(chunk)[0]
         return logprobs
 
 

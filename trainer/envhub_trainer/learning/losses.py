@@ -39,7 +39,6 @@ class Loss:
     """One term for each token."""
     reduce: Callable[[LossInput, Tensor], Tensor]
     clip: tuple[float, float] = (0.2, 0.2)
-    scale_advantages: bool = True
     tokenwise: bool = True
     """A token's gradient depends on no other token's log-probability."""
 
@@ -78,7 +77,7 @@ def _by_constant(batch: LossInput, terms: Tensor) -> Tensor:
 LOSSES = {
     "grpo": Loss(_token_ratio, _by_episode),
     "dapo": Loss(_token_ratio, _by_token, clip=(0.2, 0.28)),
-    "dr_grpo": Loss(_token_ratio, _by_constant, scale_advantages=False),
+    "dr_grpo": Loss(_token_ratio, _by_constant),
     "gspo": Loss(_sequence_ratio, _by_episode, clip=(3e-4, 4e-4), tokenwise=False),
     "cispo": Loss(_capped_weight, _by_token, clip=(1.0, 4.0)),
 }

@@ -3,30 +3,18 @@
 Each is written under another name and then renamed, so any folder that exists is whole.
 """
 
-import json
 import shutil
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from peft import set_peft_model_state_dict
 from safetensors.torch import load_file
 
-from envhub.errors import EnvhubError, describe, newer_format
+from envhub.errors import EnvhubError, describe
 from envhub.store.runs import checkpoints_in
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.model.network import Network
-
-FORMAT = 1
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-
-
-@dataclass(frozen=True)
-class Position:
-    """Beside the weights and the optimizer, all that the next step depends on. Seeds derive from the step."""
-
-    step: int = 0
-    tasks_drawn: int = 0
+from envhub_trainer.runs.position import ADAPTER_FILES, Position, damaged
 
 
 class Checkpoints:
@@ -42,7 +30,7 @@ class Checkpoints:
         learner.network.model.save_pretrained(staged, save_embedding_layers=False)
         (staged / "README.md").unlink(missing_ok=True)
         torch.save(learner.optimizer.state_dict(), staged / "optimizer.pt")
-        (staged / "position.json").write_text(json.dumps({"format": FORMAT, **asdict(position)}))
+        position.write(staged)
         _replace(staged, self.folder(position.step))
         return self.folder(position.step)
 
@@ -53,7 +41,7 @@ class Checkpoints:
     def latest(self) -> Position:
         if not (saved := self._saved()):
             raise EnvhubError(f"There is no checkpoint in {self._root}. Start a new run.")
-        return _position_in(saved[-1])
+        return Position.read(saved[-1])
 
     def restore(self, position: Position, learner: Learner) -> Path:
         folder = self.folder(position.step)
@@ -61,7 +49,7 @@ class Checkpoints:
             set_peft_model_state_dict(learner.network.model, load_file(folder / "adapter_model.safetensors"))
             learner.optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
         except Exception as error:  # safetensors, pickle and torch each raise their own kinds.
-            raise _damaged(folder, error) from error
+            raise damaged(folder, error) from error
         return folder
 
     def export(self, step: int) -> Path:
@@ -70,7 +58,7 @@ class Checkpoints:
 
     def keep_origin(self, checkpoint: Path) -> None:
         """Copy the adapter that the run starts from, whose own run may move on or be deleted."""
-        _position_in(checkpoint)
+        Position.read(checkpoint)
         _copy_adapter(checkpoint, self._run / "origin")
 
     def restore_origin(self, network: Network) -> None:
@@ -83,19 +71,9 @@ class Checkpoints:
         return list(checkpoints_in(self._run).values())
 
 
-def _position_in(checkpoint: Path) -> Position:
-    try:
-        fields = json.loads((checkpoint / "position.json").read_text())
-        if (found := fields.pop("format")) > FORMAT:
-            raise newer_format(f"The checkpoint {checkpoint}", found, FORMAT)
-        return Position(**fields)
-    except (OSError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise _damaged(checkpoint, error) from error
-
-
 def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
     staged = _emptied(folder.with_suffix(".partial"))
-    for name in _ADAPTER_FILES:
+    for name in ADAPTER_FILES:
         shutil.copyfile(checkpoint / name, staged / name)
     _replace(staged, folder)
     return folder
@@ -110,8 +88,3 @@ def _emptied(folder: Path) -> Path:
 def _replace(staged: Path, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     staged.rename(folder)
-
-
-def _damaged(folder: Path, error: Exception) -> EnvhubError:
-    cause = describe(error).splitlines()[0][:200]
-    return EnvhubError(f"The checkpoint {folder} is damaged ({cause}). Delete it to resume from the one before.")

@@ -9,15 +9,33 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, 
 
 from envhub.errors import InputError, did_you_mean
 from envhub.hub.loading import Environment
+from envhub.ranking import RankingJudge
 from envhub.validation import plain_url
 
 LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
 
 
-class RunConfig(BaseModel):
-    """What every kind of run has. Only the settings that are set override an environment's recommendations."""
+class ModelConfig(BaseModel):
+    """The model, its LoRA and the hardware, in a run or in a server."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str | None = Field(default=None, min_length=1)
+    template: dict[str, JsonValue] = {}
+    lora_rank: int = Field(default=16, ge=1, le=512)
+    lora_alpha: float | None = Field(default=None, gt=0)
+    seed: int = 0
+    max_context: int | None = Field(default=None, ge=2)
+
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,2})?)$")
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    token_budget: int | None = Field(default=None, ge=1)
+    tree: bool = True
+    checkpoint_activations: bool | None = None
+
+
+class RunConfig(ModelConfig):
+    """What every kind of run has. Only the settings that are set override an environment's recommendations."""
 
     method: ClassVar[str]
     command: ClassVar[str]
@@ -30,14 +48,7 @@ class RunConfig(BaseModel):
     run: str | None = None
     resume: bool = False
     env: dict[str, Any] = {}
-    seed: int = 0
-
-    model: str | None = Field(default=None, min_length=1)
-    template: dict[str, JsonValue] = {}
-    lora_rank: int = Field(default=16, ge=1, le=512)
-    lora_alpha: float | None = Field(default=None, gt=0)
-    max_tokens: int = Field(default=256, ge=1)
-    max_context: int | None = Field(default=None, ge=2)
+    max_tokens: int = Field(default=256, ge=1, le=10_000_000)
     max_grad_norm: float = Field(default=1.0, gt=0)
 
     split: Literal["val", "test"] = "val"
@@ -45,39 +56,29 @@ class RunConfig(BaseModel):
     eval_temperature: float = Field(default=0.0, ge=0, le=10)
     eval_every: int = Field(default=0, ge=0)
 
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,2})?)$")
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    token_budget: int | None = Field(default=None, ge=1)
-    tree: bool = True
-    checkpoint_activations: bool | None = None
     concurrency: int = Field(default=256, ge=1, le=4096)
     keep_checkpoints: int = Field(default=2, ge=1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
 
-class TrainConfig(RunConfig):
-    """docs/training.md explains each setting."""
+class UpdateConfig(BaseModel):
+    """What one GRPO step depends on, in a run or in a server's job."""
 
-    method = "grpo"
-    command = "train"
-    fixed = (*RunConfig.fixed, "weights")
-
-    weights: dict[str, Annotated[float, Field(gt=0, le=1e6)]] = {}
-    steps: int = Field(default=50, ge=0, le=10_000_000)
-    groups: int = Field(default=4, ge=1, le=4096)
-    group_size: int = Field(default=8, ge=2, le=1024)
-    temperature: float = Field(default=1.0, ge=0.05, le=10)
+    model_config = RunConfig.model_config
 
     loss: str | Callable[..., Any] = "dapo"
     learning_rate: float = Field(default=5e-5, gt=0, le=1)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     clip_low: float | None = Field(default=None, ge=0, le=1)
     clip_high: float | None = Field(default=None, ge=0)
     scale_advantages: bool | None = None
     kl_weight: float = Field(default=0.0, ge=0)
     entropy_weight: float = Field(default=0.0, ge=0)
+    max_tokens: int = Field(default=256, ge=1, le=10_000_000)
 
-    backend: Literal["local", "vllm"] | None = None
-    vllm_url: str | None = None
+    @property
+    def scales_advantages(self) -> bool:
+        return self.loss != "dr_grpo" if self.scale_advantages is None else self.scale_advantages
 
     @field_validator("loss")
     @classmethod
@@ -90,7 +91,28 @@ class TrainConfig(RunConfig):
     def _loss_name(self, loss: Any) -> str:
         return loss if isinstance(loss, str) else f"custom:{getattr(loss, '__name__', type(loss).__name__)}"
 
-    @field_validator("vllm_url")
+
+class TrainConfig(RunConfig, UpdateConfig):
+    """docs/training.md explains each setting."""
+
+    method = "grpo"
+    command = "train"
+    fixed = (*RunConfig.fixed, "weights")
+
+    weights: dict[str, Annotated[float, Field(gt=0, le=1e6)]] = {}
+    steps: int = Field(default=50, ge=0, le=10_000_000)
+    groups: int = Field(default=4, ge=1, le=4096)
+    group_size: int = Field(default=8, ge=2, le=1024)
+    temperature: float = Field(default=1.0, ge=0.05, le=10)
+
+    judge: RankingJudge | None = None
+    judge_weight: float = Field(default=1.0, gt=0, le=1)
+
+    backend: Literal["local", "vllm"] | None = None
+    vllm_url: str | None = None
+    server: str | None = None
+
+    @field_validator("vllm_url", "server")
     @classmethod
     def _plain_url(cls, url: str | None) -> str | None:
         return url and plain_url(url)
@@ -99,6 +121,8 @@ class TrainConfig(RunConfig):
     def _one_backend(self) -> Self:
         if self.backend == "local" and self.vllm_url:
             raise ValueError("the local backend takes no vllm_url. Leave one of them out")
+        if self.server and (self.vllm_url or self.backend):
+            raise ValueError("with a server, it is the server that samples. Leave out backend and vllm_url")
         return self
 
 

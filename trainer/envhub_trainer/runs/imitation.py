@@ -11,9 +11,10 @@ from envhub.errors import InputError
 from envhub.sdk.seeds import derive_seed
 from envhub.sdk.trajectory import Call
 from envhub_trainer.learning.sft import Labelled, fit, labelled_rows
-from envhub_trainer.runs.checkpoints import Position
 from envhub_trainer.runs.config import SftConfig
 from envhub_trainer.runs.lessons import Lesson, Source
+from envhub_trainer.runs.local_student import LocalStudent
+from envhub_trainer.runs.position import Position
 from envhub_trainer.runs.result import SftResult
 from envhub_trainer.runs.rig import Rig
 from envhub_trainer.tokens.renderer import Renderer
@@ -21,9 +22,9 @@ from envhub_trainer.tokens.renderer import Renderer
 log = logging.getLogger(__name__)
 
 
-def imitate(config: SftConfig, rig: Rig, source: Source) -> SftResult:
-    context = min(config.max_context or rig.sampler.max_context, rig.sampler.max_context)
-    taught, warnings = _as_rows(source.gather(), rig.renderer, context, config.max_tokens if rig.run.env else None)
+def imitate(config: SftConfig, rig: Rig, student: LocalStudent, source: Source) -> SftResult:
+    context = min(config.max_context or student.sampler.max_context, student.sampler.max_context)
+    taught, warnings = _as_rows(source.gather(), student.renderer, context, config.max_tokens if rig.run.env else None)
     for warning in warnings:
         log.warning("%s", warning)
     rows = [row for lesson in taught for row in lesson]
@@ -47,7 +48,15 @@ def imitate(config: SftConfig, rig: Rig, source: Source) -> SftResult:
         left = [rows[index] for index in order[rig.position.step * config.batch_size :]]
         rates = [config.learning_rate * _share_of_rate(step, steps) for step in range(rig.position.step, steps)]
         with rig.run.progress.activity("learning"):
-            fit(rig.learner, rig.renderer.tokenizer, left, config.batch_size, rates, config.max_grad_norm, end_step)
+            fit(
+                student.learner,
+                student.renderer.tokenizer,
+                left,
+                config.batch_size,
+                rates,
+                config.max_grad_norm,
+                end_step,
+            )
     held_out = rig.run.record.held_out()
     return SftResult(
         **vars(rig.finish()),

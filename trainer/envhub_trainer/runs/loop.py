@@ -2,23 +2,16 @@
 
 import logging
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from envhub.hub.loading import Environment
 from envhub.rollout.plans import training_groups
-from envhub.sdk.trajectory import Tokens, Trajectory
-from envhub.store.episodes import Played
-from envhub_trainer.learning.learner import Example, Objective
-from envhub_trainer.learning.losses import find_loss
-from envhub_trainer.runs.checkpoints import Position
 from envhub_trainer.runs.config import TrainConfig
-from envhub_trainer.runs.groups import rollout_metrics, score
+from envhub_trainer.runs.groups import Scoring, judge_report, rollout_metrics
+from envhub_trainer.runs.position import Position
 from envhub_trainer.runs.result import TrainResult
 from envhub_trainer.runs.rig import Rig
 from envhub_trainer.runs.stalls import diagnose
-from envhub_trainer.sampling.agreement import WrongWeights
-from envhub_trainer.sampling.sampler import FLOAT32_GAP
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +19,7 @@ log = logging.getLogger(__name__)
 class Training:
     def __init__(self, env: Environment, config: TrainConfig, rig: Rig) -> None:
         self.env, self.config, self.rig = env, config, rig
-        self._objective = _objective(config, rig.sampler.gap_limit)
+        self._scoring = Scoring(env, config)
         self._history = list(rig.run.record.steps().values())
         self._told_of_stall = False
 
@@ -45,39 +38,16 @@ class Training:
         drawn = rig.position.tasks_drawn
         plan = training_groups(self.env.tasks, config.seed, step, drawn, config.groups, config.group_size)
         trajectories = rig.play(self.env, [one for group in plan for one in group], config.temperature, "sampling")
-        played = self._score(trajectories)
-        metrics = rollout_metrics(self.env, played) | {"sampling_seconds": time.perf_counter() - started}
-        metrics |= self._learn(played)
-        metrics["seconds"] = time.perf_counter() - started
+        timing = {"sampling_seconds": time.perf_counter() - started}
+        with rig.run.progress.activity("scoring"):
+            played, judged = self._scoring.score(trajectories)
+        rig.check_errors(trajectories)
+        with rig.run.progress.activity("learning"):
+            learned = rig.student.learn(config, played, rig.position.step)
+        timing["seconds"] = time.perf_counter() - started
+        metrics = rollout_metrics(self.env, played) | judged | learned | timing
         rig.commit(Position(step, drawn + config.groups), config.steps, metrics, played)
         self._watch_for_stall(metrics)
-
-    def _score(self, trajectories: list[Trajectory]) -> list[Played]:
-        size, scale = self.config.group_size, self.config.scale_advantages
-        scale = self._objective.loss.scale_advantages if scale is None else scale
-        groups = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
-        played = [one for index, group in enumerate(groups) for one in score(self.env.make, index, group, scale)]
-        self.rig.check_errors(trajectories)
-        return played
-
-    def _learn(self, played: Sequence[Played]) -> dict[str, Any]:
-        learner, version, limit = self.rig.learner, self.rig.position.step, self.rig.sampler.gap_limit
-        examples = [Example(_tokens(one.trajectory), one.advantage) for one in played if one.advantage is not None]
-        with self.rig.run.progress.activity("learning"):
-            if examples:
-                metrics = learner.backward(self._objective, examples, version)
-            else:
-                first = next(one.trajectory for one in played if one.trajectory.calls)
-                metrics = learner.compare(_tokens(first), version, self.config.temperature)
-            if not (gap := metrics.get("mean_logprob_gap", 0.0)) <= limit:
-                raise WrongWeights(
-                    f"The sampler's log-probabilities differ from the learner's by {gap:.3g} on average, and rounding "
-                    f"explains {limit:g}, so this step was not applied. The sampler has the wrong weights, or, if "
-                    "temperature is not 1, vLLM lacks --logprobs-mode processed_logprobs."
-                )
-            if examples:
-                metrics["grad_norm"] = learner.step(self.config.learning_rate, self.config.max_grad_norm)
-        return metrics
 
     def _watch_for_stall(self, metrics: dict[str, Any]) -> None:
         self._history.append(metrics)
@@ -95,18 +65,6 @@ class Training:
             before=held_out[0],
             after=held_out[self.config.steps],
             logprob_gap=max((one["logprob_gap"] for one in history if "logprob_gap" in one), default=None),
+            judge=judge_report(history),
             warnings=[stall] if stall else [],
         )
-
-
-def _objective(config: TrainConfig, gap_limit: float) -> Objective:
-    loss = find_loss(config.loss)
-    # GSPO's range is narrower than 16-bit rounding, which would clip a third of the episodes at random.
-    narrowest = gap_limit / 4 if gap_limit > FLOAT32_GAP else 0.0
-    low = max(loss.clip[0], narrowest) if config.clip_low is None else config.clip_low
-    high = max(loss.clip[1], narrowest) if config.clip_high is None else config.clip_high
-    return Objective(loss, low, high, config.temperature, config.max_tokens, config.kl_weight, config.entropy_weight)
-
-
-def _tokens(trajectory: Trajectory) -> list[Tokens]:
-    return [call.tokens for call in trajectory.calls if call.tokens]

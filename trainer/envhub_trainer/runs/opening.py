@@ -78,7 +78,8 @@ def open_run(
             raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
         if env:
             env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
-        require_training()
+        if not getattr(config, "server", None):
+            require_training()
         trackers = stack.enter_context(closing(Trackers(config.track, name)))
         shown = stack.enter_context(Progress(enabled=progress))
         named = config.model_copy(update={"run": name})

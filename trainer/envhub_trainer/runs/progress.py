@@ -75,4 +75,5 @@ def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
         f"groups {metrics['trained_groups']}/{metrics['groups']}",
         f"gap {metrics.get('logprob_gap', 0):.0e}",
         *(f"{name} {metrics[name]}" for name in ("errors", "truncated") if metrics[name]),
+        *([f"unranked {dropped}"] if (dropped := metrics.get("judge", {}).get("dropped")) else []),
     ]

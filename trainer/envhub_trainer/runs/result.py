@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from envhub.ranking import JudgeReport
 from envhub.rollout.summary import Summary
 
 
@@ -28,6 +29,7 @@ class TrainResult(RunResult):
     after: Summary
     logprob_gap: float | None
     """The largest between sampler and learner, on any token of any step."""
+    judge: JudgeReport | None
     warnings: list[str]
 
 

@@ -59,6 +59,8 @@ def resumed(
                 f"The run {earlier.name!r} has {key} = {then[key]!r}, and cannot resume with {now[key]!r}. "
                 "Keep the old value, or start a new run."
             )
+    if bool(now.get("server")) != bool(then.get("server")):
+        raise InputError(f"The run {earlier.name!r} cannot move to or from a server. Start a new run.")
     if now["task_stamp"] != then["task_stamp"]:
         raise InputError(f"The environment's tasks have changed since the run {earlier.name!r} began. Start a new run.")
     return env, config

@@ -1,9 +1,11 @@
 """A run under way: its loaded parts, and the chores that every kind of training shares."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
 from envhub.errors import EnvhubError
 from envhub.hub.loading import Environment
@@ -11,15 +13,12 @@ from envhub.rollout.runner import Episode, run_episodes
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.episodes import Played
 from envhub.terminal import labelled
-from envhub_trainer.learning.learner import Learner
-from envhub_trainer.runs.checkpoints import Checkpoints, Position
-from envhub_trainer.runs.config import RunConfig
-from envhub_trainer.runs.mixture import held_out_plan, summary_of
+from envhub_trainer.runs.config import RunConfig, stored_form
+from envhub_trainer.runs.mixture import held_out_plan, references, summary_of
 from envhub_trainer.runs.opening import OpenRun
+from envhub_trainer.runs.position import Position
 from envhub_trainer.runs.result import RunResult
-from envhub_trainer.sampling.policy import ModelPolicy
-from envhub_trainer.sampling.sampler import Sampler
-from envhub_trainer.tokens.renderer import Renderer
+from envhub_trainer.runs.student import Student
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +26,40 @@ log = logging.getLogger(__name__)
 @dataclass
 class Rig:
     run: OpenRun[RunConfig]
-    model: str
-    stored: dict[str, Any]
-    renderer: Renderer
-    sampler: Sampler
-    learner: Learner
-    checkpoints: Checkpoints
+    student: Student
     position: Position
+    stored: dict[str, Any] = field(default_factory=dict)
     _told_of_errors: bool = False
+
+    @contextmanager
+    def running(self, notes: Mapping[str, Any], flags: str = "") -> Iterator[Self]:
+        """Record the run, and leave it resumable however it ends. Resuming needs `flags` again."""
+        run = self.run
+        origin = run.origin.name if run.origin else run.earlier.get("origin")
+        facts = {"origin": origin, "references": references(run.env)}
+        self.note(stored_form(run.config, run.env, self.student.model) | facts | dict(notes))
+        try:
+            run.trackers.start(self.stored)
+            yield self
+        except BaseException as error:
+            run.record.end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            error.add_note(f"Step {self.position.step} is saved. Continue with: {self._how_to_resume(flags)}")
+            raise
+        run.record.end("finished")
+
+    def _how_to_resume(self, flags: str) -> str:
+        command, name, env = self.run.config.command, self.run.record.name, self.run.env
+        if env and not references(env):
+            return f"{command}(..., run={name!r}, resume=True)"
+        return shlex.join(["envhub", command, *references(env), "--run", name, "--resume"]) + flags
 
     def note(self, facts: Mapping[str, Any]) -> None:
         """Store the run's settings, with these facts beside them."""
         self.stored |= facts
         run = self.run
-        run.record.begin(run.subject, run.env.version if run.env else None, self.model, self.stored, self.position.step)
+        run.record.begin(
+            run.subject, run.env.version if run.env else None, self.student.model, self.stored, self.position.step
+        )
 
     def announce(self, plan: str) -> None:
         start = f"step {self.position.step}" if self.run.config.resume else self.stored["origin"]
@@ -48,7 +67,7 @@ class Rig:
 
     def play(self, env: Environment, episodes: Sequence[Episode], temperature: float, label: str) -> list[Trajectory]:
         config = self.run.config
-        policy = ModelPolicy(self.renderer, self.sampler, temperature, config.max_tokens, config.max_context)
+        policy = self.student.policy(temperature)
         with self.run.progress.activity(label, len(episodes)) as advance:
             trajectories = run_episodes(env.make, policy, episodes, config.concurrency, lambda _: advance())
         self.check_errors(trajectories)
@@ -83,9 +102,8 @@ class Rig:
         """Record a step, save it, and sample from its weights."""
         # The checkpoint commits the step: resuming drops any record that is ahead of it.
         self.run.record.add_step(position.step, metrics, played)
+        self.student.save(position)
         self.position = position
-        self.sampler.publish(position.step, self.checkpoints.save(position, self.learner))
-        self.checkpoints.prune()
         self.run.progress.end_step(position.step, steps, metrics)
         self.run.trackers.log(position.step, "train", metrics)
 
@@ -96,10 +114,10 @@ class Rig:
             run=run.record.name,
             env=run.subject,
             labels=run.env.labels if run.env else (),
-            model=self.model,
+            model=self.student.model,
             steps=self.position.step,
-            adapter=self.checkpoints.export(self.position.step),
-            lora_rank=run.config.lora_rank,
+            adapter=self.student.export(self.position),
+            lora_rank=self.stored["lora_rank"],
             split=run.config.split,
             tokens={kind: sum(one.get(f"{kind}_tokens", 0) for one in history) for kind in ("flat", "tree")},
         )

@@ -7,6 +7,7 @@ from envhub.errors import InputError
 from envhub.hub.loading import EnvSource
 from envhub_trainer.runs.config import SftConfig, TrainConfig
 from envhub_trainer.runs.lessons import source_of_lessons
+from envhub_trainer.runs.loop import Training
 from envhub_trainer.runs.mixture import Sources
 from envhub_trainer.runs.opening import ConfigSource, given_settings, open_run
 from envhub_trainer.runs.result import SftResult, TrainResult
@@ -24,10 +25,15 @@ def train(env: Sources, /, config: ConfigSource = None, *, progress: bool = True
     """
     if env is None:
         raise InputError("Name the environment to train on.")
+    given = given_settings(TrainConfig, config, settings)
     with ExitStack() as stack:
-        run = stack.enter_context(open_run(TrainConfig, env, given_settings(TrainConfig, config, settings), progress))
+        run = stack.enter_context(open_run(TrainConfig, env, given, progress))
         assert run.env
         run.env.tasks.at("train", 0)
+        if run.config.server:
+            from envhub_trainer.runs.remote_student import on_server
+
+            return Training(run.env, run.config, stack.enter_context(on_server(run, given))).run()
         client = None
         if run.config.vllm_url:
             from envhub_trainer.sampling.vllm_client import VllmClient
@@ -37,9 +43,8 @@ def train(env: Sources, /, config: ConfigSource = None, *, progress: bool = True
             raise InputError("The vllm backend needs a running server. Give its address with --vllm-url.")
 
         from envhub_trainer.runs.assembly import assembled
-        from envhub_trainer.runs.loop import Training
 
-        return Training(run.env, run.config, stack.enter_context(assembled(run, client))).run()
+        return Training(run.env, run.config, stack.enter_context(assembled(run, client))[0]).run()
 
 
 def sft(
@@ -62,5 +67,5 @@ def sft(
         from envhub_trainer.runs.assembly import assembled
         from envhub_trainer.runs.imitation import imitate
 
-        with assembled(run, notes=source.notes | {"steps": run.earlier.get("steps", 0)}) as rig:
-            return imitate(run.config, rig, source)
+        with assembled(run, notes=source.notes | {"steps": run.earlier.get("steps", 0)}) as (rig, student):
+            return imitate(run.config, rig, student, source)

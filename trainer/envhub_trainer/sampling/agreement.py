@@ -5,7 +5,7 @@ text, first with no adapter, which measures their rounding, and then with each n
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -57,3 +57,13 @@ class Agreement:
 
 def _distance(first: Sequence[float], second: Sequence[float]) -> float:
     return float(np.abs(np.subtract(first, second)).mean())
+
+
+def require_small_gap(metrics: Mapping[str, float], limit: float) -> None:
+    """Before a step is applied."""
+    if not (gap := metrics.get("mean_logprob_gap", 0.0)) <= limit:
+        raise WrongWeights(
+            f"The sampler's log-probabilities differ from the learner's by {gap:.3g} on average, and rounding "
+            f"explains {limit:g}, so this step was not applied. The sampler has the wrong weights, or, if "
+            "temperature is not 1, vLLM lacks --logprobs-mode processed_logprobs."
+        )

@@ -126,9 +126,8 @@ class LocalSampler:
             job.logprobs.append(logprob)
             if self._has_ended(job):
                 self.decoder.release(job)
-                job.result.set_result(
-                    Tokens(job.request.prompt, tuple(job.sampled), tuple(job.logprobs), self._version)
-                )
+                drawn = tuple(job.sampled), tuple(job.logprobs)
+                job.result.set_result(Tokens(job.request.prompt, *drawn, self._version, job.request.temperature or 1.0))
             else:
                 going_on.append(job)
         return going_on

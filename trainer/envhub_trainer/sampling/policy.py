@@ -1,40 +1,83 @@
 """A renderer and a sampler, as a policy."""
 
+import difflib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from envhub.errors import ContextOverflow, InfrastructureError, InputError
 from envhub.rollout.policy import Turn
-from envhub.sdk.trajectory import Call, Usage
-from envhub_trainer.sampling.sampler import Request, Sampler
-from envhub_trainer.tokens.renderer import Renderer
+from envhub.sdk.messages import Message, Observation, ToolCall, as_action
+from envhub.sdk.trajectory import Call, Tokens, Usage
+from envhub_trainer.sampling.sampler import Request
+from envhub_trainer.tokens.renderer import Prompt, Renderer
+
+
+class Draws(Protocol):
+    """The part of a Sampler that a policy uses."""
+
+    @property
+    def max_context(self) -> int: ...
+
+    def sample(self, request: Request) -> Tokens: ...
 
 
 @dataclass(frozen=True)
 class ModelPolicy:
     renderer: Renderer
-    sampler: Sampler
+    sampler: Draws
     temperature: float
     max_tokens: int
     max_context: int | None = None
 
     def __call__(self, turn: Turn) -> Call:
-        seen = turn.observation
-        if seen.tool_choice not in (None, "auto", "none"):
-            raise InputError("The trainer cannot force a tool call. Set the observation's tool_choice to auto or none.")
-        if seen.response_format not in (None, {"type": "text"}):
-            raise InputError("The trainer cannot enforce a response_format. Ask for it in the prompt, and reward it.")
         try:
-            prompt = self.renderer.prompt(seen, turn.earlier)
+            return self.complete(turn.observation, turn.seed, turn.earlier)
         except InputError as error:
             if not turn.earlier:
                 raise
             raise InfrastructureError(str(error)) from error  # One odd conversation must not end the run.
+
+    def complete(self, seen: Observation, seed: int, earlier: Sequence[Call]) -> Call:
+        if seen.response_format not in (None, {"type": "text"}):
+            raise InputError("envhub cannot enforce a response_format. Ask for it in the prompt, and reward it.")
+        prompt = self.renderer.prompt(seen, earlier)
+        if not (allowed := _forced_tools(seen)):
+            return self._draw(seen, prompt, seed)
+        name = allowed[0]
+        if len(allowed) > 1:
+            call = self._draw(seen, self.renderer.forcing(seen, prompt, None), seed)
+            name = call.reply.tool_calls[0].name if call.reply.tool_calls else ""
+            if name in allowed:
+                return call
+            name = difflib.get_close_matches(name, allowed, n=1, cutoff=0)[0]
+        call = self._draw(seen, self.renderer.forcing(seen, prompt, name), seed)
+        if call.tokens and [one.name for one in call.reply.tool_calls[:1]] != [name]:
+            # What follows the name is broken. It is still a call of that tool, with arguments that it will refuse.
+            broken = ToolCall(name, self.renderer.codec.decode(call.tokens.sampled))
+            call.reply = as_action(Message.assistant("", [broken]), len(seen.messages))
+        return call
+
+    def _draw(self, seen: Observation, prompt: Prompt, seed: int) -> Call:
         context = min(self.max_context or self.sampler.max_context, self.sampler.max_context)
         if len(prompt.ids) >= context:
-            raise ContextOverflow(f"The prompt has {len(prompt.ids)} tokens, and the context holds {context}.")
+            raise ContextOverflow(f"The prompt has {len(prompt.ids)} tokens, and the context length is {context}.")
         limit = min(seen.max_tokens or self.max_tokens, self.max_tokens, context - len(prompt.ids))
         stop_ids = self.renderer.stop_ids
-        tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, turn.seed, stop_ids, seen.stop))
+        tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, seed, stop_ids, seen.stop))
         reply = self.renderer.reply(seen, prompt, tokens.sampled)
         cut_off = len(tokens.sampled) >= limit and tokens.sampled[-1] not in stop_ids
         return Call(seen, reply, tokens, Usage(len(tokens.prompt), len(tokens.sampled)), cut_off)
+
+
+def _forced_tools(seen: Observation) -> list[str]:
+    """The tools of which the reply must call one."""
+    choice, names = seen.tool_choice, [tool.name for tool in seen.tools]
+    if choice in (None, "auto", "none"):
+        return []
+    if isinstance(choice, Mapping):
+        function = choice.get("function")
+        names = [name for name in names if isinstance(function, Mapping) and name == function.get("name")]
+    if not names:
+        raise InputError("tool_choice asks for a tool that is not among the tools.")
+    return names

@@ -29,7 +29,9 @@ class VllmSampler:
         self.gap_limit = self._agreement.gap_limit
 
     def sample(self, request: Request) -> Tokens:
-        name, version = self._serving
+        return self.sample_from(*self._serving, request)
+
+    def sample_from(self, name: str, version: int, request: Request) -> Tokens:
         choice = self._client.complete(
             name,
             list(request.prompt),
@@ -45,18 +47,26 @@ class VllmSampler:
         sampled, logprobs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
         if not sampled or not logprobs or len(sampled) != len(logprobs) or None in logprobs:
             raise VllmError(f"vLLM at {self._client.url} gave no token ids with log-probabilities. Upgrade it.")
-        return Tokens(request.prompt, tuple(sampled), tuple(logprobs), version)
+        return Tokens(request.prompt, tuple(sampled), tuple(logprobs), version, request.temperature or 1.0)
 
     def publish(self, version: int, adapter: Path) -> None:
+        self._serving = self.load(version, adapter), version
+        for name in self._loaded[:-1]:
+            self.unload(name)
+
+    def load(self, version: int, adapter: Path) -> str:
+        """Load the weights that the learner holds now, which are saved in `adapter`. Returns their name."""
         # vLLM keys its prefix cache on the name, and a resumed run can reach the same step with other weights.
         name = f"envhub-{version}-{secrets.token_hex(4)}"
         self._loaded.append(name)
         self._client.load_adapter(name, adapter)
         self._agreement.check(version, self._client.logprobs(name, self._probe), self._network.logprobs(self._probe))
-        self._serving = name, version
-        while len(self._loaded) > 1:
-            self._client.unload_adapter(self._loaded.pop(0))
+        return name
+
+    def unload(self, name: str) -> None:
+        self._loaded.remove(name)
+        self._client.unload_adapter(name)
 
     def close(self) -> None:
-        while self._loaded:
-            self._client.unload_adapter(self._loaded.pop())
+        for name in list(self._loaded):
+            self.unload(name)

@@ -1,19 +1,24 @@
 """Observations to prompt ids, and sampled ids to messages. Ids that were already used are reused, not rebuilt."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from envhub.errors import InputError
-from envhub.sdk.messages import Message, Observation, as_action
+from envhub.sdk.messages import Message, Observation, ToolCall, as_action
 from envhub.sdk.trajectory import Call, Tokens, shared_length
 from envhub_trainer.tokens.template import Template, call_arguments
+
+_MARK = "envhub_argument"
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     ids: tuple[int, ...]
     text: str
+    lead: str = ""
+    """The start of a tool call that is forced. It ends `ids`, and is part of the reply."""
 
 
 class Renderer:
@@ -35,11 +40,27 @@ class Renderer:
     def reply(self, observation: Observation, prompt: Prompt, sampled: Sequence[int]) -> Message:
         text = self.codec.decode(self._without_stop(sampled))
         end = min((text.index(stop) for stop in observation.stop if stop in text), default=len(text))
-        return as_action(self._parse(text[:end], prompt.text, observation), len(observation.messages))
+        return as_action(self._parse(prompt.lead + text[:end], prompt.text, observation), len(observation.messages))
+
+    def forcing(self, observation: Observation, prompt: Prompt, tool: str | None) -> Prompt:
+        """The prompt, followed by the start of a call: up to the tool's name, or for a given tool past it."""
+        name = tool or observation.tools[0].name
+        example = as_action(Message.assistant("", [ToolCall(name, {_MARK: "x"})]), len(observation.messages))
+        head = self.codec.decode(self._spelled(observation, example, prompt)).partition(_MARK)[0]
+        start = head.rindex(name)
+        opening = re.match(r'.*"(?:arguments|parameters)":|.?', head[start + len(name) :], re.DOTALL)
+        lead = head[: start + len(name)] + (opening[0] if opening else "") if tool else head[:start]
+        return Prompt((*prompt.ids, *self._after(prompt, lead)), prompt.text, lead)
 
     def written(self, observation: Observation, reply: Message, earlier: Sequence[Call] = ()) -> Tokens:
         """The prompt that sampling would use, and the ids that give `reply` after it, with their stop token."""
         prompt = self.prompt(observation, earlier)
+        ids = self._spelled(observation, reply, prompt)
+        if _substance(self.reply(observation, prompt, ids)) != _substance(reply):
+            raise InputError("The model's chat template cannot write this reply so that it reads back the same.")
+        return Tokens(prompt.ids, tuple(ids), (0.0,) * len(ids), 0)
+
+    def _spelled(self, observation: Observation, reply: Message, prompt: Prompt) -> list[int]:
         whole = self.template.render((*observation.messages, reply), observation.tools, reply=False)
         controls = list(self.codec.control_pattern.finditer(whole))
         # A prompt may end in text that a finished turn lacks, such as an empty thought.
@@ -49,13 +70,12 @@ class Renderer:
             match for match in controls if match.start() >= start and self.codec.control[match[0]] in self.stop_ids
         )
         text = whole[start : stop.end() if (stop := next(stops, None)) else None]
-        # Encoded in its place where the seam allows, because some tokenizers add a space to a text's start.
+        return self._after(prompt, text) + ([] if stop else [self.tokenizer.eos_token_id])
+
+    def _after(self, prompt: Prompt, text: str) -> list[int]:
+        """Encoded in its place where the seam allows, because some tokenizers add a space to a text's start."""
         before, together = self.codec.encode(prompt.text), self.codec.encode(prompt.text + text)
-        ids = together[len(before) :] if together[: len(before)] == before else self.codec.encode(text)
-        ids += [] if stop else [self.tokenizer.eos_token_id]
-        if _substance(self.reply(observation, prompt, ids)) != _substance(reply):
-            raise InputError("The model's chat template cannot write this reply so that it reads back the same.")
-        return Tokens(prompt.ids, tuple(ids), (0.0,) * len(ids), 0)
+        return together[len(before) :] if together[: len(before)] == before else self.codec.encode(text)
 
     def _parse(self, text: str, prompt: str, observation: Observation) -> Message:
         return self.template.parse(text, prompt, () if observation.tool_choice == "none" else observation.tools)

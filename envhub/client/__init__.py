@@ -1,0 +1,8 @@
+"""The training server's client. It is async, and needs no torch. The names in `__all__` are public."""
+
+from envhub.client.connection import ServerError
+from envhub.client.episodes import Group, Trajectory, gather, rank
+from envhub.client.model import TrainableModel
+from envhub.ranking import RankingJudge
+
+__all__ = ["Group", "RankingJudge", "ServerError", "TrainableModel", "Trajectory", "gather", "rank"]

@@ -1,0 +1,102 @@
+import asyncio
+import json
+import threading
+
+import pytest
+
+import envhub
+from envhub.store.database import Store
+from envhub.store.episodes import read_episodes
+from envhub_trainer import train
+from toys import calling
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+class Base(envhub.AgentEnv):
+    rewards = (lambda answer: min(1, sum(map(str.isalpha, answer)) / 8),)
+
+
+class Team(Base):
+    """Two sub-agents at once, a lead that goes on for two turns, and then a compacted history."""
+
+    async def agent(self, task, client):
+        async def ask(messages):
+            return (await client.chat.completions.create(model="any", messages=messages)).choices[0].message
+
+        notes = await asyncio.gather(ask(user("North?")), ask(user("South?")))
+        history = user(f"Notes: {notes[0].content} {notes[1].content}")
+        history += [await ask(history), *user("Sum up")]
+        summary = await ask(history)
+        return (await ask(user(f"Summary: {summary.content}"))).content
+
+
+def test_concurrent_requests_queue_as_observations():
+    with Team() as env:
+        seen = [env.reset(seed=0)[0], *(env.step(reply)[0] for reply in ("cold", "warm", "noted", "mixed"))]
+        assert [one.messages[-1].text for one in seen] == [
+            "North?",
+            "South?",
+            "Notes: cold warm",
+            "Sum up",
+            "Summary: mixed",
+        ]
+        assert env.step("abcd")[1:3] == (0.5, True)
+
+
+def test_every_call_of_sub_agents_and_compacted_histories_is_trained_on(tiny_model):
+    result = train(Team, model=tiny_model, steps=1, groups=1, max_tokens=6, eval_tasks=1, progress=False)
+    with Store() as store:
+        played = read_episodes(store, result.run, "train", 1)
+    assert result.logprob_gap < 1e-3 and all(one.advantage is not None for one in played)
+    for one in played:
+        tokens = [call.tokens for call in one.trajectory.calls]
+        assert len(tokens) == 5 and tokens[3].prompt[: len(tokens[2].prompt)] == tokens[2].prompt
+
+
+class Plain(Base):
+    def agent(self, task, client):
+        self.thread = threading.current_thread()
+        tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+        while True:
+            try:
+                chunks = client.chat.completions.create(
+                    model="m", messages=user("Go"), tools=tools, stream=True, top_p=0.5
+                )
+            except Exception:
+                continue
+            calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+            word = json.loads(calls[0].function.arguments)["word"]
+            if word == "disk":
+                raise OSError("The disk is gone")
+            return word
+
+
+def test_a_plain_agent_streams_tool_calls_and_only_the_models_faults_are_scored():
+    with Plain() as env:
+        assert env.reset(seed=0)[0].tools[0].name == "look"
+        assert env.step(calling("look", {"word": "abcdefgh"}))[1] == 1
+        env.reset(seed=0)
+        _, reward, done, _, info = env.step(calling("look", "{"))
+        assert (reward, done, info["metrics"]) == (0, True, {"agent_failed": 1})
+        env.reset(seed=0)
+        with pytest.raises(OSError, match="disk"):
+            env.step(calling("look", {"word": "disk"}))
+
+
+def test_closing_stops_an_agent_that_retries_for_ever():
+    with Plain() as env:
+        env.reset(seed=0)
+    env.thread.join(10)
+    assert not env.thread.is_alive()
+
+
+def test_an_agent_that_ignores_its_client_is_told():
+    class Deaf(Base):
+        async def agent(self, task, client):
+            return "a"
+
+    with pytest.raises(envhub.InputError, match="without a request"):
+        Deaf().reset()

@@ -1,0 +1,112 @@
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file
+from uv import find_uv_bin
+
+from envhub.client import TrainableModel, Trajectory
+from serving import in_process, in_thread
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GO = [{"role": "user", "content": "Go"}]
+
+
+async def submitted(url, name, jobs, steps):
+    async with TrainableModel(name, url) as model:
+        reply = await model.openai_client().chat.completions.create(model=name, messages=GO, n=4, seed=0, max_tokens=8)
+        group = [Trajectory([choice.completion_id], choice.index) for choice in reply.choices]
+        settings = {"groups_per_step": 1, "learning_rate": 1e-4, "loss": "cispo"}
+        return [(await model.submit([group] * steps, **settings))["id"] for _ in range(jobs)]
+
+
+async def finished(url, name, jobs, folder):
+    async with TrainableModel(name, url) as model:
+        steps = [step["step"] for job in jobs async for step in model.steps(job)]
+        return steps, load_file(await model.download(folder / name) / "adapter_model.safetensors")
+
+
+def test_after_kill_9_every_accepted_job_is_applied_exactly_once(tiny_model, tmp_path):
+    serve, jobs, killed_at = ("--model", tiny_model, "-o", "max_lag=1000"), None, []
+    for target in (10, 70):
+        with in_process(*serve) as (url, process):
+            jobs = jobs or asyncio.run(submitted(url, "broken", 3, 50))
+            while (step := httpx.get(f"{url}/v1/models/broken", trust_env=False).json()["step"]) < target:
+                time.sleep(0.01)
+            process.send_signal(signal.SIGKILL)
+            killed_at.append(step)
+    with in_process(*serve) as (url, _):
+        steps, broken = asyncio.run(finished(url, "broken", jobs, tmp_path))
+        _, whole = asyncio.run(finished(url, "whole", asyncio.run(submitted(url, "whole", 3, 50)), tmp_path))
+    assert max(killed_at) < 140 and steps == list(range(1, 151))
+    torch.testing.assert_close(broken, whole, atol=1e-6, rtol=0)
+
+
+def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
+    with in_thread(tiny_model, max_tokens=2, max_context=300) as (url, _):
+        [job] = asyncio.run(submitted(url, "known", 1, 1))
+        # Real names, so that requests get past the first lookup.
+        (tmp_path / "schemathesis.toml").write_text(
+            f'[parameters]\nname = "known"\njob = "{job}"\n"body.model" = "known"\n'
+        )
+        options = "--checks not_a_server_error --max-examples 25 --seed 0 --exclude-method DELETE --phases examples,coverage,fuzzing"
+        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", *options.split()]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and re.search(r"\d+ generated", done.stdout), done.stdout[-5000:] + done.stderr
+
+
+def test_the_examples_train_a_real_model_from_a_venv_with_no_torch(tmp_path):
+    uv, python = find_uv_bin(), tmp_path / "venv/bin/python"
+    subprocess.run([uv, "venv", "-q", "--python", sys.executable, tmp_path / "venv"], check=True)
+    install = ["install", "-q", "-c", ROOT / "constraints.txt", ROOT, "openai-agents"]
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install, "--no-compile"], check=True)
+
+    def run(*arguments):
+        done = subprocess.run(
+            [python, *arguments],
+            env=os.environ | {"ENVHUB_SERVER": url},
+            cwd=ROOT / "examples",
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    with in_process("--model", MODEL) as (url, _):
+        assert run("-c", "from importlib.util import find_spec; print(find_spec('torch'))").strip() == "None"
+        before, after = map(float, re.findall(r"held out, \w+: (.*)", run("train_through_server.py")))
+        assert after > before + 0.1
+        run("-B", "-c", "import asyncio, train_agents_sdk as it; asyncio.run(it.main(steps=1))")
+        [job] = httpx.get(f"{url}/v1/models/reception/jobs", trust_env=False).json()
+    assert job["status"] == "succeeded" and job["steps"][0]["episodes"] == 16
+    assert len((ROOT / "examples/train_through_server.py").read_text().splitlines()) <= 40
+
+
+def test_the_server_samples_on_vllm_from_each_models_own_adapter(vllm_url):
+    async def main(url):
+        async with TrainableModel("a", url) as model, TrainableModel("b", url):
+
+            async def chat(name, **request):
+                client = model.openai_client()
+                return await client.chat.completions.create(model=name, messages=GO, max_tokens=4, seed=0, **request)
+
+            for _ in range(2):
+                group = [Trajectory([one.completion_id], one.index) for one in (await chat("a", n=2)).choices]
+                assert (await model.train([group], learning_rate=1e-3))["steps"][0]["logprob_gap"] < 1e-3
+            replies = [await chat(name, temperature=0, logprobs=True) for name in ("a", "a@0", "b")]
+            return [reply.choices[0].logprobs.content[0].logprob for reply in replies]
+
+    with in_thread(None, vllm_url=vllm_url) as (url, _):
+        trained, first, other = asyncio.run(main(url))
+    assert first == pytest.approx(other, abs=1e-4) and abs(trained - first) > 1e-2

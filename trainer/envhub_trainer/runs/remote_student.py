@@ -1,0 +1,95 @@
+"""A model that learns on a training server, while its environment runs here."""
+
+import secrets
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from envhub.client import TrainableModel, Trajectory
+from envhub.client.connection import KEY_VARIABLE
+from envhub.errors import InputError
+from envhub.rollout.endpoint_policy import EndpointPolicy
+from envhub.sdk.awaiting import wait_for
+from envhub.sdk.endpoint import Endpoint
+from envhub.store.episodes import Played
+from envhub.store.runs import run_folder
+from envhub_trainer.runs.config import ModelConfig, TrainConfig, UpdateConfig
+from envhub_trainer.runs.opening import OpenRun
+from envhub_trainer.runs.position import ADAPTER_FILES, Position
+from envhub_trainer.runs.rig import Rig
+
+_FIGURES = ("loss", "grad_norm", "kl", "clip_fraction", "entropy", "sampled_tokens", "flat_tokens", "tree_tokens")
+
+
+@dataclass(frozen=True)
+class RemoteStudent:
+    model: str
+    config: TrainConfig
+    remote: TrainableModel
+    endpoint: Endpoint
+    folder: Path
+
+    def policy(self, temperature: float) -> EndpointPolicy:
+        return EndpointPolicy(self.endpoint.chat, {"temperature": temperature, "max_tokens": self.config.max_tokens})
+
+    def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
+        # Advantages go as rewards, so that score_group and a judge count. Their mean is already zero.
+        sound = (one for one in played if one.trajectory.error is None and one.trajectory.calls)
+        groups = [list(map(_scored, group)) for _, group in groupby(sound, lambda one: one.group)]
+        if not (groups := [group for group in groups if len(group) > 1]):
+            return {}
+        settings: dict[str, Any] = config.model_dump(include=set(UpdateConfig.model_fields)) | {
+            "scale_advantages": False
+        }
+        [step] = wait_for(self.remote.train(groups, **settings))["steps"]
+        return {name: step[name] for name in (*_FIGURES, "logprob_gap", "mean_logprob_gap") if name in step}
+
+    def save(self, position: Position) -> None:
+        """The server has the checkpoint."""
+        wait_for(self.remote.prune(self.config.keep_checkpoints))
+
+    def export(self, position: Position) -> Path:
+        staged, checkpoint = self.folder / "partial", self.folder / "checkpoints" / f"step-{position.step:08}"
+        position.write(wait_for(self.remote.download(staged)))
+        shutil.copytree(
+            staged, self.folder / "adapter", ignore=lambda _, names: set(names) - {*ADAPTER_FILES}, dirs_exist_ok=True
+        )
+        shutil.rmtree(checkpoint, ignore_errors=True)
+        checkpoint.parent.mkdir(exist_ok=True)
+        staged.rename(checkpoint)
+        return self.folder / "adapter"
+
+
+def _scored(one: Played) -> Trajectory:
+    return Trajectory([str(call.completion_id) for call in one.trajectory.calls], one.advantage or 0.0)
+
+
+@contextmanager
+def on_server(run: OpenRun[TrainConfig], given: Collection[str]) -> Iterator[Rig]:
+    """`given` names the settings that the user gave."""
+    config = run.config
+    if local := sorted((ModelConfig.model_fields.keys() - {"seed"}) & set(given)):
+        raise InputError(f"With --server, {local[0]} is the server's own setting. Give it to `envhub serve`.")
+    if callable(config.loss):
+        raise InputError("A loss of your own cannot run on a server.")
+    steps = run.record.steps() if config.resume else {}
+    position = Position(len(steps), sum(metrics["groups"] for metrics in steps.values()))
+    if position.step > config.steps:
+        raise InputError(f"The run {run.record.name!r} is already at step {position.step}. Ask for more with --steps.")
+    name = run.earlier.get("server_model") or f"{run.record.name[:80]}-{secrets.token_hex(3)}"
+    remote = TrainableModel(name, config.server)
+    with ExitStack() as stack:
+        stack.callback(lambda: wait_for(remote.close()))
+        if not config.resume:
+            wait_for(remote.__aenter__())
+        about = wait_for(remote.info())
+        url = f"{str(config.server).removesuffix('/v1')}/v1"
+        endpoint = stack.enter_context(closing(Endpoint(name, url, KEY_VARIABLE, timeout=600, retries=16)))
+        run.progress.say(f"Training {name}, a LoRA on {about['base_model']}, at {config.server}")
+        student = RemoteStudent(about["base_model"], config, remote, endpoint, run_folder(run.record.name))
+        notes = {"server_model": name} | {key: about[key] for key in ("lora_rank", "lora_alpha", "template")}
+        yield stack.enter_context(Rig(run, student, position).running(notes))

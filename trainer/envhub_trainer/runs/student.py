@@ -1,0 +1,27 @@
+"""The model that a run trains, wherever it is."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from envhub.rollout.policy import Policy
+from envhub.store.episodes import Played
+from envhub_trainer.runs.config import TrainConfig
+from envhub_trainer.runs.position import Position
+
+
+class Student(Protocol):
+    @property
+    def model(self) -> str:
+        """The base model."""
+
+    def policy(self, temperature: float) -> Policy: ...
+
+    def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
+        """Take one GRPO step on the episodes that have an advantage, and return its figures."""
+
+    def save(self, position: Position) -> None:
+        """Commit the step, and sample from its weights."""
+
+    def export(self, position: Position) -> Path:
+        """The run's adapter folder, brought up to date."""

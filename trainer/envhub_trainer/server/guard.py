@@ -1,0 +1,73 @@
+"""What every request passes first: who sent it, from where, and how large it is."""
+
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from envhub.sdk.chat_api import error_body
+from envhub.web.guards import names_this_server
+from envhub_trainer.server.keys import Keys
+from envhub_trainer.server.refusals import Refusal
+from envhub_trainer.server.settings import MAX_BODY_BYTES
+
+_OPEN = ("/health", "/docs", "/openapi.json")
+
+
+def refusing(refusal: Refusal) -> JSONResponse:
+    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
+    text = str(refusal).encode(errors="replace").decode()
+    return JSONResponse(error_body(text, refusal.status, refusal.param, refusal.code), refusal.status, headers)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app, self._keys = app, keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        try:
+            scope["owner"] = self._admit(scope["path"], headers)
+            unread: list[Message] = [{"type": "http.request", "body": await _body(headers, receive)}]
+        except Refusal as refusal:
+            return await refusing(refusal)(scope, receive, send)
+
+        async def replay() -> Any:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+    def _admit(self, path: str, headers: Headers) -> str | None:
+        # Browsers mark what a page sends, and a page can point its own name at this machine.
+        from_page = "origin" in headers or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        if from_page or not (self._keys or names_this_server(headers.get("host", ""), "127.0.0.1")):
+            raise Refusal(403, "This server takes no requests from web pages, or under another host's name.")
+        owner = self._keys.owner(headers.get("authorization", ""))
+        if owner is None and path not in _OPEN:
+            raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
+        return owner
+
+
+async def _body(headers: Headers, receive: Receive) -> bytes:
+    too_large = Refusal(413, f"The request is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    if int(headers.get("content-length") or 0) > MAX_BODY_BYTES:
+        raise too_large
+    body, more = bytearray(), True
+    while more:
+        message = await receive()
+        body += message.get("body", b"")
+        more = message.get("more_body", False)
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    if body:
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "Send JSON, with Content-Type: application/json.")
+        try:
+            from_json(body)  # Unlike the framework's parser, it bounds the nesting and refuses broken Unicode.
+        except ValueError as error:
+            raise Refusal(400, f"The request is not valid JSON: {error}.") from None
+    return bytes(body)
