@@ -6,6 +6,7 @@ import pytest
 
 from envhub.evaluation.settings import EvalSettings
 from envhub_trainer import SftConfig, TrainConfig
+from envhub_trainer.server.settings import ServeConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("environments/*/README.md")]
@@ -24,7 +25,13 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "settings"), [("training", TrainConfig), ("training sft", SftConfig), ("evaluation", EvalSettings)]
+    ("page", "settings"),
+    [
+        ("training", TrainConfig),
+        ("training sft", SftConfig),
+        ("training server", ServeConfig),
+        ("evaluation", EvalSettings),
+    ],
 )
 def test_every_setting_is_documented(page, settings):
     text = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in page.split())

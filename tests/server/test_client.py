@@ -18,9 +18,9 @@ def letters(text):
     return sum(letter.isascii() and letter.isalpha() for letter in text) / 8
 
 
-async def episode(model, sign=1, stream=False):
+async def episode(model, sign=1, stream=False, seed=None):
     with Trajectory() as trajectory:
-        await model.openai_client().chat.completions.create(model=model.name, messages=GO, stream=stream)
+        await model.openai_client().chat.completions.create(model=model.name, messages=GO, stream=stream, seed=seed)
     trajectory.reward = sign * letters(trajectory.calls[0].reply.text)
     return trajectory
 
@@ -28,9 +28,9 @@ async def episode(model, sign=1, stream=False):
 def test_two_models_learn_opposite_things_while_a_third_is_served(ann, bob):
     async def learn(user, sign):
         async with TrainableModel(user.name, user.url, user.key) as model:
-            for _ in range(8):
-                groups = await gather([[episode(model, sign, stream=sign < 0) for _ in range(16)]], progress=False)
-                await model.train(groups, learning_rate=0.05)
+            for step in range(12):
+                group = [episode(model, sign, sign < 0, 100 * step + number) for number in range(24)]
+                await model.train(await gather([group], progress=False), learning_rate=0.03)
 
     async def main():
         both, served = asyncio.gather(learn(ann, 1), learn(bob, -1)), 0
@@ -59,7 +59,7 @@ def test_gather_tolerates_only_so_many_failures():
 
     [group] = gathered(0.25)
     assert len(group) == 3 and str(group.failures[0]) == "no tool"
-    with pytest.raises(envhub.EnvhubError, match="1 of 4 episodes failed.*no tool"):
+    with pytest.raises(envhub.EnvhubError, match=r"1 of 4 episodes failed.*no tool"):
         gathered(0)
 
 
@@ -94,6 +94,7 @@ def test_a_server_that_is_not_there_or_refuses_the_key_is_named(ann):
         asyncio.run(enter(ann.url))
 
 
+@pytest.mark.slow
 def test_an_environment_runs_here_and_its_model_there(ann, monkeypatch):
     monkeypatch.setenv("ENVHUB_API_KEY", ann.key)
     small = {"groups": 2, "group_size": 8, "max_tokens": 8, "eval_tasks": 32, "eval_temperature": 1, "progress": False}

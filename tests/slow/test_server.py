@@ -60,7 +60,8 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
         (tmp_path / "schemathesis.toml").write_text(
             f'[parameters]\nname = "known"\njob = "{job}"\n"body.model" = "known"\n'
         )
-        options = "--checks not_a_server_error --max-examples 25 --seed 0 --exclude-method DELETE --phases examples,coverage,fuzzing"
+        options = "--checks not_a_server_error --max-examples 25 --seed 0 --phases examples,coverage,fuzzing"
+        options += " --exclude-method DELETE"  # It would take away the model that the other requests need.
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", *options.split()]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and re.search(r"\d+ generated", done.stdout), done.stdout[-5000:] + done.stderr
