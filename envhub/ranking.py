@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from pydantic import BaseModel, Field, ValidationError
 
-from envhub.errors import ContextOverflow, InfrastructureError, Refused, describe
+from envhub.errors import ContextOverflow, InfrastructureError, InputError, Refused, describe
 from envhub.evaluation.prices import pricing
 from envhub.evaluation.records import Player, digest
 from envhub.files import replacing
@@ -122,7 +122,7 @@ class RankingJudge(RemoteModel):
         if verdict is None:
             return Ranking(None, [], report)
         if not report.cached:
-            with replacing(file) as saved:
+            with suppress(InputError), replacing(file) as saved:  # A full disk must not lose a verdict.
                 saved.write(verdict.model_dump_json())
         by_text = {distinct[one.id - 1]: one for one in verdict.scores}
         return Ranking([by_text[text].score for text in texts], [by_text[text].reason for text in texts], report)

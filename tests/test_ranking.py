@@ -108,3 +108,13 @@ def test_the_command_reports_the_judge_and_stops_if_it_never_ranks(cli, tiny_mod
     with serve(lambda *request: completion("All good!")) as url:
         code, _, err = cli(*command, "--base-url", url)
     assert code == 1 and "ranked no group in 3 steps" in err and "unranked 1" in err
+
+
+def test_a_verdict_that_cannot_be_cached_still_counts(home):
+    with serve(by_rule({"a": 1, "b": 0}.get, [])) as url:
+        judge = envhub.RankingJudge(model=f"m@{url}")
+        judge.rank(group("a", "b"))
+        [file] = home.glob("cache/rankings/*/*.json")
+        file.unlink()
+        file.mkdir()
+        assert judge.rank(group("a", "b")).scores == [1, 0]

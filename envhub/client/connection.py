@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from typing import Any
 
 import httpx
@@ -38,25 +39,29 @@ class Connection:
 
     async def json(self, method: str, route: str, **options: Any) -> Any:
         try:
-            return (await self.send(method, route, **options)).json()
+            response = await self.send(method, route, **options)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"That cannot be sent to the server: {error}.") from error
+        try:
+            return response.json()
         except ValueError:
             raise ServerError(f"{self.url} does not answer as `envhub serve` does.") from None
 
     async def send(self, method: str, route: str, **options: Any) -> httpx.Response:
         """Every route may be asked twice, so a request that is lost or told to wait goes again."""
-        waited, wait = 0.0, 0.1
+        deadline, wait = time.monotonic() + self._patience, 0.1
         while True:
             try:
                 response = await self.http.request(method, route, **options)
                 self._answered = True
-                if response.status_code not in (429, 502, 503, 504) or waited >= self._patience:
+                if response.status_code not in (429, 502, 503, 504) or time.monotonic() >= deadline:
                     return self._checked(response)
             except httpx.TransportError as error:
-                if not self._answered or waited >= self._patience:
+                if not self._answered or time.monotonic() >= deadline:
                     cause = redact(str(error)) or type(error).__name__
                     raise ServerError(f"Cannot reach {self.url} ({cause}). Start it with `envhub serve`.") from error
             await asyncio.sleep(wait)
-            waited, wait = waited + wait, min(2 * wait, _LONGEST_WAIT)
+            wait = min(2 * wait, _LONGEST_WAIT)
 
     def _checked(self, response: httpx.Response) -> httpx.Response:
         if response.is_success:

@@ -125,6 +125,8 @@ async def rank(
     async def ranked(group: list[Trajectory]) -> tuple[Group, JudgeReport]:
         if not all(one.calls for one in group):
             raise InputError("A judge needs the messages. Record each episode inside `with Trajectory()`.")
+        if weight < 1 and any(one.reward is None for one in group):
+            raise InputError("With a weight under 1, every trajectory needs a reward of its own.")
         if len(group) < 2:
             return Group(), JudgeReport(groups=1, dropped=1, problem="A group has fewer than two episodes.")
         async with slots:

@@ -95,6 +95,10 @@ class TrainableModel:
         listed = [[group] if isinstance(group, Trajectory) else list(group) for group in usable]
         if any(one.reward is None or not math.isfinite(one.reward) for group in listed for one in group):
             raise InputError("Every trajectory needs a finite reward.")
+        if not all(one.completions for group in listed for one in group):
+            raise InputError(
+                "A trajectory has no completions. Use this model's openai_client(), inside `with Trajectory()`."
+            )
         body = [
             [{"completions": one.completions, "reward": float(one.reward or 0)} for one in group] for group in listed
         ]

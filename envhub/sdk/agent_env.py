@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -84,7 +84,7 @@ class _Desk:
             transport = self._http.AsyncClient(transport=self._http.MockTransport(self._serve), trust_env=False)
             client = openai.AsyncOpenAI(http_client=transport, **options)
             client._platform = "Unknown"  # Looking it up takes a thread, which would reorder concurrent requests.
-            self._agent = asyncio.ensure_future(agent(client))
+            self._agent = asyncio.ensure_future(_contained(agent(client)))
         else:
             serve = self._http.MockTransport(lambda request: wait_for(self._serve(request)))
             plain = openai.OpenAI(http_client=self._http.Client(transport=serve, trust_env=False), **options)
@@ -99,6 +99,8 @@ class _Desk:
 
     def outcome(self) -> Any:
         assert self._agent
+        if self._agent.cancelled():
+            raise EnvhubError("The agent stopped with CancelledError.")
         return self._agent.result()
 
     async def close(self) -> None:
@@ -143,6 +145,14 @@ class _Desk:
         self._answered += 1
         body, kind = chat.response(f"chatcmpl-{self._answered}", 0, [chat.choice(0, reply)], (0, 0))
         return self._http.Response(200, text=body, headers={"content-type": kind})
+
+
+async def _contained(work: Awaitable[Any]) -> Any:
+    """A task that exits would stop the shared loop, and hang every other episode."""
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise EnvhubError(f"The agent stopped with {type(error).__name__}.") from error
 
 
 def _on_own_thread(work: Callable[[], Any]) -> asyncio.Future[Any]:

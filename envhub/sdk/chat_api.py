@@ -88,5 +88,7 @@ def _deltas(choice: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     delta = dict(choice["message"])
     if "tool_calls" in delta:
         delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
-    yield {key: value for key, value in choice.items() if key != "message"} | {"delta": delta, "finish_reason": None}
-    yield {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}
+    rest = {key: value for key, value in choice.items() if key != "message"}
+    # The official client counts twice any log-probabilities in a later choice's first chunk.
+    yield rest | {"delta": delta, "finish_reason": None, "logprobs": None}
+    yield {"delta": {}} | {key: rest[key] for key in ("index", "finish_reason", "logprobs")}

@@ -100,3 +100,17 @@ def test_an_agent_that_ignores_its_client_is_told():
 
     with pytest.raises(envhub.InputError, match="without a request"):
         Deaf().reset()
+
+
+@pytest.mark.parametrize("ending", [SystemExit, asyncio.CancelledError])
+def test_an_async_agent_that_exits_is_an_error_and_stops_no_other(ending):
+    class Quitter(Base):
+        async def agent(self, task, client):
+            await client.chat.completions.create(model="any", messages=user("Go"))
+            raise ending
+
+    with Quitter() as env:
+        for _ in range(2):
+            env.reset(seed=0)
+            with pytest.raises(envhub.EnvhubError, match=ending.__name__):
+                env.step("a")

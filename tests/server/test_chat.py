@@ -166,3 +166,36 @@ def test_a_busy_key_cannot_starve_another():
     for thread in threads:
         thread.join()
     assert order == ["a", "b", "b", "a"]
+
+
+def test_the_official_stream_helper_gets_each_log_probability_once(ann):
+    request = {"model": ann.name, "messages": [{"role": "user", "content": "Go"}], "n": 2, "seed": 1, "logprobs": True}
+    with ann.openai.chat.completions.stream(**request) as stream:
+        streamed = stream.until_done().current_completion_snapshot.choices
+    tokens = [
+        [[one.token for one in c.logprobs.content] for c in way] for way in (streamed, ann.chat(**request).choices)
+    ]
+    assert tokens[0] == tokens[1]
+
+
+@pytest.mark.parametrize("name", ["", 'a"b', "envhub_argument"])
+def test_a_tool_whose_name_cannot_be_forced_is_a_400(ann, name):
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        ann.chat(tools=[{"type": "function", "function": {"name": name}}], tool_choice="required")
+
+
+def test_huge_tools_are_refused_before_they_are_tokenized(ann):
+    with pytest.raises(openai.BadRequestError, match="far over"):
+        ann.chat(tools=[{"type": "function", "function": {"name": "a", "description": "x" * 1_000_000}}])
+
+
+def test_any_name_that_a_chat_takes_can_be_retrieved(ann, bob, tiny_model):
+    for name in (tiny_model, ann.name, f"{ann.name}@0"):
+        assert ann.openai.models.retrieve(name).id == name
+    assert ann.http.get(f"/models/{ann.name}/jobs").json() == []
+    assert [user.http.get(f"/models/{ann.name}@{step}").status_code for user, step in ((ann, 1), (bob, 0))] == [404] * 2
+
+
+def test_the_guards_refusals_are_counted(ann):
+    assert ann.http.get("/models", headers={"origin": "https://site.example"}).status_code == 403
+    assert 'envhub_refusals_total{status="403"}' in ann.http.get(f"{ann.url}/metrics").text

@@ -2,11 +2,12 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 import envhub
-from endpoints import completion, refusing, serve
+from endpoints import completion, refusal, refusing, serve
 from envhub.client import RankingJudge, ServerError, TrainableModel, Trajectory, gather, rank
 from envhub_trainer import train
 from toys import Vowels
@@ -15,7 +16,7 @@ GO = [{"role": "user", "content": "Go"}]
 
 
 def letters(text):
-    return sum(letter.isascii() and letter.isalpha() for letter in text) / 8
+    return min(1, sum(letter.isascii() and letter.isalpha() for letter in text) / 8)
 
 
 async def episode(model, sign=1, stream=False, seed=None):
@@ -114,3 +115,32 @@ def test_training_through_a_server_loads_no_torch(ann, monkeypatch):
     code = f"import sys; sys.modules['torch'] = None\nfrom envhub.cli.app import main; sys.exit(main({arguments}))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "Adapter:" in done.stdout, done.stderr
+
+
+def test_the_base_model_stays_out_of_a_trajectory_and_mistakes_are_named(ann, tiny_model):
+    async def main():
+        async with TrainableModel(ann.name, ann.url, ann.key) as model:
+            with Trajectory() as trajectory:
+                await model.openai_client().chat.completions.create(model=tiny_model, messages=GO)
+                own = await model.openai_client().chat.completions.create(model=ann.name, messages=GO)
+            assert trajectory.completions == [own.id]
+            with pytest.raises(envhub.InputError, match="reward of its own"):
+                await rank(RankingJudge(model=f"m@{ann.url}"), [[trajectory] * 2], weight=0.5)
+            with pytest.raises(envhub.InputError, match="no completions"):
+                await model.submit([Trajectory(reward=1)])
+            with pytest.raises(envhub.InputError, match="cannot be sent"):
+                await model.submit([Trajectory([own.id], 1)], learning_rate=float("nan"))
+
+    asyncio.run(main())
+
+
+def test_patience_counts_the_time_that_requests_take():
+    asked = []
+
+    def slow(*request):
+        asked.append(time.sleep(0.3))
+        return refusal(503, "busy")
+
+    with serve(slow) as url, pytest.raises(ServerError, match="busy"):
+        asyncio.run(TrainableModel("a", url, patience=0.25).__aenter__())
+    assert len(asked) == 1

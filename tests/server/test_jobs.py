@@ -156,3 +156,18 @@ def test_a_state_keeps_the_settings_that_its_adapters_need(tiny_model):
         assert service.config.lora_rank == 4 and service.models.find("local", "mine").step == 0
     with pytest.raises(envhub.InputError, match="lora_rank = 4"), in_thread(tiny_model, lora_rank=8):
         pass
+
+
+def test_a_waiting_completion_outlives_the_pruning_of_its_checkpoint(ann, server, monkeypatch):
+    engine, groups, steps = server[1].completer.engine, [ann.group()], []
+    sample = engine.sample
+
+    def late(adapter, request):
+        if not steps:
+            ann.train(groups)
+            ann.http.post(f"/models/{ann.name}/prune", json={})
+        steps.append(adapter.step)
+        return sample(adapter, request)
+
+    monkeypatch.setattr(engine, "sample", late)
+    assert ann.chat().choices and steps == [0, 1]

@@ -87,7 +87,8 @@ def _group_scores(make_env: EnvFactory, trajectories: list[Trajectory]) -> tuple
         scores = [float(value) for value in resolve(env.score_group(trajectories))]
     if len(scores) != len(trajectories) or not all(map(math.isfinite, scores)):
         raise ValueError(f"It must give {len(trajectories)} finite scores, and gave {scores}.")
-    return scores, env.max_reward - env.min_reward or 1.0
+    span = env.max_reward - env.min_reward
+    return scores, span if 0 < span < math.inf else 1.0
 
 
 def rollout_metrics(env: Environment, played: Sequence[Played]) -> dict[str, Any]:

@@ -46,17 +46,25 @@ class ModelPolicy:
             return self._draw(seen, prompt, seed)
         name = allowed[0]
         if len(allowed) > 1:
-            call = self._draw(seen, self.renderer.forcing(seen, prompt, None), seed)
+            call = self._draw(seen, self._forcing(seen, prompt, None), seed)
             name = call.reply.tool_calls[0].name if call.reply.tool_calls else ""
             if name in allowed:
                 return call
             name = difflib.get_close_matches(name, allowed, n=1, cutoff=0)[0]
-        call = self._draw(seen, self.renderer.forcing(seen, prompt, name), seed)
+        call = self._draw(seen, self._forcing(seen, prompt, name), seed)
         if call.tokens and [one.name for one in call.reply.tool_calls[:1]] != [name]:
             # What follows the name is broken. It is still a call of that tool, with arguments that it will refuse.
             broken = ToolCall(name, self.renderer.codec.decode(call.tokens.sampled))
             call.reply = as_action(Message.assistant("", [broken]), len(seen.messages))
         return call
+
+    def _forcing(self, seen: Observation, prompt: Prompt, name: str | None) -> Prompt:
+        try:
+            return self.renderer.forcing(seen, prompt, name)
+        except ValueError:
+            raise InputError(
+                "tool_choice cannot be honoured: the chat template does not write that tool's name as it is. Rename it."
+            ) from None
 
     def _draw(self, seen: Observation, prompt: Prompt, seed: int) -> Call:
         context = min(self.max_context or self.sampler.max_context, self.sampler.max_context)
@@ -72,7 +80,7 @@ class ModelPolicy:
 
 def _forced_tools(seen: Observation) -> list[str]:
     """The tools of which the reply must call one."""
-    choice, names = seen.tool_choice, [tool.name for tool in seen.tools]
+    choice, names = seen.tool_choice, [tool.name for tool in seen.tools if tool.name]
     if choice in (None, "auto", "none"):
         return []
     if isinstance(choice, Mapping):

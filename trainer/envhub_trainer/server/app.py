@@ -21,14 +21,17 @@ log = logging.getLogger(__name__)
 
 def create_app(service: Service, keys: Keys) -> FastAPI:
     app = FastAPI(title="envhub training server", version=__version__, redoc_url=None)
-    app.add_middleware(Guard, keys=keys)
-    for router in (routes.chat(service), routes.models(service), routes.jobs(service)):
+
+    def counted(refusal: Refusal) -> Response:
+        service.meters.refusals.labels(refusal.status).inc()
+        return refusing(refusal)
+
+    app.add_middleware(Guard, keys=keys, refuse=counted)
+    for router in (routes.chat(service), routes.jobs(service), routes.models(service)):
         app.include_router(router, prefix="/v1", responses={"4XX": {"model": routes.Error}})
 
     async def refuse(request: Request, error: Exception) -> Response:
-        refusal = _as_refusal(error)
-        service.meters.refusals.labels(refusal.status).inc()
-        return refusing(refusal)
+        return counted(_as_refusal(error))
 
     for kind in (EnvhubError, OSError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, refuse)

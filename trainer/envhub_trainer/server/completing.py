@@ -1,5 +1,6 @@
 """Answering a chat request."""
 
+import json
 import secrets
 import time
 from collections.abc import Mapping
@@ -26,7 +27,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("top_p", "repetition_penalty"), (1,)),
     **{"top_k": (0, -1), "logit_bias": ({},), "modalities": (["text"],), "response_format": ({"type": "text"},)},
 }
-_BOOKKEEPING = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_BOOKKEEPING = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+)
 _GREEDY_BELOW = 0.01
 _MOST_CHARS_A_TOKEN = 64
 
@@ -69,7 +73,7 @@ class Completer:
     def _calls(self, chat: ChatRequest, seen: Observation, adapter: Adapter, count: int) -> list[Call]:
         sampler = Wearing(self.engine, adapter)
         context = min(self.config.max_context or sampler.max_context, sampler.max_context)
-        if sum(len(message.text) for message in seen.messages) > _MOST_CHARS_A_TOKEN * context:
+        if _characters(seen) > _MOST_CHARS_A_TOKEN * context:
             raise ContextOverflow(f"The prompt is far over the context length of {context} tokens.")
         temperature = 1.0 if chat.temperature is None else chat.temperature * (chat.temperature >= _GREEDY_BELOW)
         policy = ModelPolicy(self.renderer, sampler, temperature, seen.max_tokens or self.config.max_tokens, context)
@@ -97,6 +101,12 @@ class Completer:
         return {
             "content": [{"token": text, "logprob": value, "bytes": None, "top_logprobs": []} for text, value in pairs]
         }
+
+
+def _characters(seen: Observation) -> int:
+    arguments = sum(len(call.arguments) for message in seen.messages for call in message.tool_calls)
+    tools = sum(len(json.dumps(tool.to_openai(), ensure_ascii=False)) for tool in seen.tools)
+    return sum(len(message.text) for message in seen.messages) + arguments + tools
 
 
 def _refuse_what_is_not_honoured(chat: ChatRequest, template: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """What every request passes first: who sent it, from where, and how large it is."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import from_json
@@ -23,8 +24,8 @@ def refusing(refusal: Refusal) -> JSONResponse:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+    def __init__(self, app: ASGIApp, keys: Keys, refuse: Callable[[Refusal], ASGIApp]) -> None:
+        self._app, self._keys, self._refuse = app, keys, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,7 +35,7 @@ class Guard:
             scope["owner"] = self._admit(scope["path"], headers)
             unread: list[Message] = [{"type": "http.request", "body": await _body(headers, receive)}]
         except Refusal as refusal:
-            return await refusing(refusal)(scope, receive, send)
+            return await self._refuse(refusal)(scope, receive, send)
 
         async def replay() -> Any:
             return unread.pop() if unread else await receive()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from anyio import CapacityLimiter, to_thread
@@ -55,10 +56,17 @@ def chat(service: Service) -> APIRouter:
     service.meters.in_flight.set_function(lambda: in_flight)
 
     def answer(request: ChatRequest, owner: str) -> Answer:
-        is_base = request.model == service.config.model
-        adapter = service.models.blank if is_base else service.models.resolve(owner, request.model)
         with service.meters.seconds.time():
-            return service.completer.answer(request, adapter)
+            if request.model == service.config.model:
+                return replace(service.completer.answer(request, service.models.blank), completions=[])
+            adapter = service.models.resolve(owner, request.model)
+            while True:
+                try:
+                    return service.completer.answer(request, adapter)
+                except FileNotFoundError:  # While the request waited, the model moved on and was pruned.
+                    gone, adapter = adapter, service.models.resolve(owner, request.model)
+                    if adapter == gone:
+                        raise
 
     @router.post("/chat/completions")
     async def complete(request: ChatRequest, owner: Owner) -> Response:
@@ -97,11 +105,6 @@ def models(service: Service) -> APIRouter:
             raise Refusal(409, "That is the base model's name.", "name")
         return shown(service.models.create(owner, new.name, new.fork, new.exist_ok))
 
-    @router.get("/{name}")
-    def get_model(name: str, owner: Owner) -> dict[str, Any]:
-        """With its `step`, and the steps of its `checkpoints`."""
-        return shown(service.models.find(owner, name))
-
     @router.delete("/{name}")
     def delete_model(name: str, owner: Owner) -> dict[str, Any]:
         service.models.delete(service.models.find(owner, name))
@@ -117,6 +120,14 @@ def models(service: Service) -> APIRouter:
         """A ZIP archive of a standard PEFT adapter."""
         adapter = service.models.adapter(service.models.find(owner, name), step)
         return Response(service.models.archive(adapter), media_type="application/zip")
+
+    @router.get("/{name:path}")  # Last, because the base model's name may hold slashes.
+    def get_model(name: str, owner: Owner) -> dict[str, Any]:
+        """With its `step`, and the steps of its `checkpoints`. Takes any name that a chat does."""
+        if name == config.model:
+            return base
+        service.models.resolve(owner, name)
+        return shown(service.models.find(owner, name.partition("@")[0])) | {"id": name}
 
     return router
 
