@@ -19,7 +19,12 @@ __all__ = ["Exact", "Json", "Judge", "Length", "Numeric", "Pattern", "final_answ
 
 MAX_ANSWER_CHARS = 100_000
 _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).){0,10000})</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", re.I | re.S)
-_INTRODUCED = re.compile(r"(?:\banswer(?: is\b:?|[*_]{0,2}:)|^####)(?=[\s*_]{0,9}([^\n]+))", re.I | re.M)
+# Before the last line, `####` with words after it is a Markdown heading.
+_INTRODUCED = re.compile(
+    r"(?:\banswer(?: is\b:?|[*_]{0,2}:)|^####(?=[-$\d,./ ]+$|.*\Z))(?=[\s*_]{0,9}([^\n]+))", re.I | re.M
+)
+_FENCE = re.compile(r"^[ \t]*(?:```\w*|\\[\[\]]|\$\$)[ \t]*$\n?", re.M)
+_NOT_PLAIN = re.compile(r"\\(?:sqrt|pi)|[\u221a\u03c0]|\bsqrt\b|\d\^[{(]?-?\d|\b(?:thousand|[mb]illion)\b", re.I)
 _NUMBER = re.compile(
     r"(?<![\w.])(?P<sign>-?)[$€£]?(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
     r"(?P<power>e[-+]?\d{1,3}\b)?(?: ?/ ?(?P<under>\d+))?",
@@ -32,6 +37,7 @@ def final_answer(reply: str) -> str:
     text = reply[-MAX_ANSWER_CHARS:].strip()
     if tagged := _TAGGED.findall(text):
         return "".join(tagged[-1]).strip()
+    text = _FENCE.sub("", text).strip()
     introduced = _INTRODUCED.findall(text)
     return str(introduced[-1] if introduced else text.rpartition("\n")[2]).strip()
 
@@ -73,6 +79,7 @@ class Exact(_Compared):
 
     def _plain(self, text: str) -> str:
         text = " ".join(unicodedata.normalize("NFC", text).split())
+        text = re.sub(r"^\\text(?:bf)?\{([^{}]*)\}$", r"\1", text)
         bare = text.lstrip("*_`\"' ").rstrip("*_`\"'. ") or text
         return bare if self.case_sensitive else bare.casefold()
 
@@ -93,8 +100,10 @@ class Numeric(_Compared):
 
 
 def _one_number(reply: str) -> Fraction | None:
-    text = final_answer(reply).rpartition("=")[2].replace("\u2212", "-")
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
+    text = final_answer(reply).rpartition("=")[2].replace("\u2212", "-").replace("\u2013", "-")
+    if _NOT_PLAIN.search(text):  # Its digits are not its value.
+        return None
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text).replace("{,}", ",")
     try:
         found = {
             Fraction(one["sign"] + one["digits"].replace(",", "") + (one["power"] or "")) / int(one["under"] or 1)
@@ -158,8 +167,12 @@ _NOT_JSON = object()
 def _json_in(value: Any) -> Any:
     if not isinstance(value, str):
         return value.model_dump(mode="json") if isinstance(value, BaseModel) else value
-    fenced = value.split("```")
-    text = fenced[1].removeprefix("json") if len(fenced) == 3 else value
+    if (whole := _parsed(value)) is not _NOT_JSON or len(fenced := value.split("```")) != 3:
+        return whole
+    return _parsed(re.sub(r"(?i)^json", "", fenced[1]))
+
+
+def _parsed(text: str) -> Any:
     try:
         parsed = json.loads(text) if len(text) <= MAX_ANSWER_CHARS else _NOT_JSON
         json.dumps(parsed, allow_nan=False)

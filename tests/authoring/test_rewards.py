@@ -23,6 +23,9 @@ def earned(reward, reply, reference="unused"):
         (Exact(), "Not Quito.\nFinal answer: Lima", "Lima", 1),
         (Exact(), "**Answer:** Lima", "Lima", 1),
         (Exact(), "<answer>Quito</answer> no, <answer>Lima</answer>", "Lima", 1),
+        (Exact(), "Answer:\n```text\nLima\n```", "Lima", 1),
+        (Exact(), "Not Quito.\n#### Lima", "Lima", 1),
+        (Exact(), r"\boxed{\text{Lima}}", "Lima", 1),
         (Exact(), "Lima or Quito", "Lima", 0),
         (Exact(), "", "...", 0),
         (Exact(), "NYC", ["New York", "NYC"], 1),
@@ -35,6 +38,15 @@ def earned(reward, reply, reference="unused"):
         (Numeric(), "72", "48 + 24 is 72.\n#### 72", 1),
         (Numeric(), "The answer is \u22123", -3, 1),
         (Numeric(), "3", -3, 0),
+        (Numeric(), "\u20133", 3, 0),
+        (Numeric(), r"\boxed{\frac{-1}{2}}", -0.5, 1),
+        (Numeric(), "#### Step 3: add them\nThe total is 12.", 12, 1),
+        (Numeric(), "#### 72\nI hope that helps.", 72, 1),
+        (Numeric(), "So:\n\\[\n6 * 7 = 42\n\\]", 42, 1),
+        (Numeric(), r"\boxed{\frac{\sqrt{3}}{3}}", 3, 0),
+        (Numeric(), "2^2", 2, 0),
+        (Numeric(), "3 million", 3, 0),
+        (Numeric(), r"\boxed{90^\circ}", 90, 1),
         (Numeric(), "0", 0, 1),
         (Numeric(), "1e-05", 0.00001, 1),
         (Numeric(), "4 or 5", 5, 0),
@@ -47,6 +59,8 @@ def earned(reward, reply, reference="unused"):
         (Pattern(r"<a>.*</a>"), "<a>x\ny</a>\n", "", 1),
         (Pattern(r"\d+"), "12 apples", "", 0),
         (Json(), 'Here:\n```json\n{"b": [1.0], "a": null}\n```', {"a": None, "b": [1]}, 1),
+        (Json(), '{"a": "```x```"}', {"a": "```x```"}, 1),
+        (Json(), "```JSON\n[1]\n```", [1], 1),
         (Json(), '{"a": true}', '{"a": 1}', 0),
         (Json(), "[" * 50_000, [], 0),
         (Json(partial=True), '{"a": 1, "b": 0, "c": 3}', {"a": 1, "b": 2}, 1 / 3),
@@ -72,7 +86,7 @@ def test_ready_made_rewards_set_the_range():
 
 @pytest.mark.parametrize(
     ("reward", "reference", "cause"),
-    [(Exact, "a", r"Exact\(\)"), (Exact(), None, "no `answer`"), (Numeric(), "x", "not one")],
+    [(Exact, "a", r"Exact\(\)"), (Exact(), None, "no `answer`"), (Numeric(), r"2\pi", "not one")],
 )
 def test_an_authors_mistake_is_an_error_and_not_a_zero(reward, reference, cause):
     with pytest.raises(envhub.InputError, match=cause):
