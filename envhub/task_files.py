@@ -1,7 +1,9 @@
 """Tasks from a file, a Hugging Face data set or a log of chat requests."""
 
+import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
@@ -46,12 +48,18 @@ def load_tasks(
     asks = prompt if callable(prompt) else _column(prompt, (*_CHATS[:2], *_PROMPTS, _CHATS[2]), columns, source)
     if asks is None:
         raise InputError(f"Cannot tell which column of {source} is the prompt: {', '.join(columns)}. Pass prompt=NAME.")
+    if prompt is None and asks == "input" and "instruction" in columns:
+        asks = _instruction_and_input
     answers = _column(answer, _ANSWERS, columns, source)
     given = [_given_split(row) for row in rows]
     named = set(given)
+    read = [_fields(row, asks, answers) for row in rows]
+    openings = [_opening(row, fields["prompt"]) for row, fields in zip(rows, read, strict=True)]
+    # A row with no split goes where its question was put, and to the last of them if that is several.
+    placed = {opening: split for split in SPLITS for opening, own in zip(openings, given, strict=True) if own == split}
     tasks: dict[str, tuple[Task, Row]] = {}
-    for row, split in zip(rows, given, strict=True):
-        task = _task(row, _fields(row, asks, answers), split, named)
+    for row, fields, opening, split in zip(rows, read, openings, given, strict=True):
+        task = _task(row, fields, _split(opening, split or placed.get(opening), named))
         first, where = tasks.setdefault(task.id, (task, row))
         if dict(iter(first)) | {"split": None} != dict(iter(task)) | {"split": None}:
             raise InputError(f"{row.where} has the id {task.id!r}, and so does {where.where}. Give each its own.")
@@ -61,7 +69,18 @@ def load_tasks(
 
 
 def _plain(row: Row) -> Row:
-    return Row({column_name(name): value for name, value in row.items()}, row.where)
+    names = list(map(column_name, row))
+    if len(set(names)) < len(names):
+        raise InputError(f"{row.where} has two columns that read as {max(names, key=names.count)!r}. Rename one.")
+    return Row(dict(zip(names, row.values(), strict=True)), row.where)
+
+
+def _instruction_and_input(row: dict[str, Any]) -> str:
+    return "\n\n".join(str(row[name]) for name in ("instruction", "input") if not _is_empty(row.get(name)))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
 
 
 def _column(chosen: str | None, usual: tuple[str, ...], columns: list[str], source: object) -> str | None:
@@ -89,7 +108,7 @@ def _fields(row: Row, asks: str | Callable[[dict[str, Any]], Any], answers: str 
     except Exception as error:
         raise InputError(f"{row.where}: the prompt function failed. {describe(error)}") from error
     for name, value in ((asks, text), *([(answers, row.get(answers))] if answers else [])):
-        if value is None or (isinstance(value, str) and not value.strip()):
+        if _is_empty(value):
             raise InputError(f"{row.where}: its {name if isinstance(name, str) else 'prompt'} is empty.")
     fields = {**row, "prompt": str(text) if isinstance(text, int | float) else text}
     return fields | {"answer": row[answers]} if answers else fields
@@ -108,15 +127,15 @@ def _from_chat(row: Row, answers: str | None) -> dict[str, Any]:
     return fields | ({"answer": reply.text, "reply": reply.to_openai()} if reply else {})
 
 
-def _task(row: Row, fields: dict[str, Any], split: str | None, given: set[str | None]) -> Task:
-    try:
-        messages = as_messages(fields["prompt"])
-    except InputError as error:
-        raise InputError(f"{row.where}: {error}") from None
-    if split in (None, "train"):
-        # By the question alone: its copies, and the later requests of its conversation, must stay together.
-        drawn = Task(prompt=_opening(messages)).split
-        split = drawn if split is None or drawn not in given else "train"
+def _split(opening: str, split: str | None, given: set[str | None]) -> str:
+    if split and split != "train":
+        return split
+    # By the question alone: its copies, and the later requests of its conversation, must stay together.
+    drawn = Task(prompt=opening).split
+    return drawn if split is None or drawn not in given else "train"
+
+
+def _task(row: Row, fields: dict[str, Any], split: str) -> Task:
     kept = {name: value for name, value in fields.items() if not name.startswith(("_", "model_"))}
     # As text, so that a table gives the same ids as CSV and as JSON.
     contents = sorted((name, str(value)) for name, value in kept.items() if name != "split" and value not in (None, ""))
@@ -124,9 +143,13 @@ def _task(row: Row, fields: dict[str, Any], split: str | None, given: set[str | 
     return validate(Task, kept | {"id": identity, "split": split}, row.where)
 
 
-def _opening(messages: tuple[Message, ...]) -> str:
+def _opening(row: Row, prompt: Any) -> str:
+    try:
+        messages = as_messages(prompt)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
     first = next((message for message in messages if message.role == "user"), Message.user(""))
-    return " ".join(first.text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", first.text).casefold().split())
 
 
 def _data_set(name: str, subset: str | None) -> Iterator[Row]:
@@ -143,8 +166,14 @@ def _data_set(name: str, subset: str | None) -> Iterator[Row]:
     if (size := sum(map(len, parts.values()))) > MAX_TASKS:
         raise InputError(f"{name} has {size:,} rows. The limit is {MAX_TASKS:,}.")
     for part, table in parts.items():
-        split = next(
-            (full for word, full in {**_SPLIT_NAMES, "test": "test", "val": "val"}.items() if word in part), "train"
-        )
         for number, row in enumerate(table, 1):
-            yield Row(row | {"split": split}, f"{name}, {part} row {number}")
+            fields = _plain(Row(row, f"{name}, {part} row {number}"))
+            # One file of all the rows is served as `train`, whatever its own column says.
+            fields["split"] = _held_out(part) or _held_out(str(fields.get("split"))) or "train"
+            yield fields
+
+
+def _held_out(name: str) -> str | None:
+    """For names such as `test_hard` and `validation_matched`."""
+    found = re.search(r"(?<![a-z])(?:(test)|e?val|dev)", name.lower())
+    return found and (found[1] or "val")

@@ -80,3 +80,34 @@ def test_a_bad_row_gives_its_line(text, cause, tmp_path):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(envhub.InputError, match=cause):
         envhub.load_tasks(tmp_path / "a.csv")
+
+
+def test_an_instruction_is_not_lost_beside_its_input(tmp_path):
+    rows = [{"instruction": "Negate.", "input": text, "output": "No"} for text in ("Yes", "")]
+    assert [task.prompt for task in envhub.load_tasks(lines(tmp_path / "a.jsonl", rows))] == [
+        "Negate.\n\nYes",
+        "Negate.",
+    ]
+
+
+def test_a_copy_with_no_split_follows_its_question(tmp_path):
+    rows = [row | {"id": f"{split}{row['answer']}", "split": split} for split in ("", "test") for row in ROWS]
+    assert {task.split for task in envhub.load_tasks(lines(tmp_path / "a.jsonl", rows))} == {"test"}
+
+
+def test_accents_saved_either_way_give_one_split(tmp_path):
+    rows = [{"question": f"Caf{accent} {n}?"} for n in range(30) for accent in ("\u00e9", "e\u0301")]
+    splits = [task.split for task in envhub.load_tasks(lines(tmp_path / "a.jsonl", rows))]
+    assert splits[::2] == splits[1::2]
+
+
+def test_a_data_set_of_one_file_keeps_its_split_column(tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    lines(folder / "all.jsonl", [row | {"Split": "test" if row["answer"] > 50 else "train"} for row in ROWS])
+    assert {task.answer for task in envhub.load_tasks(f"hf:{folder}") if task.split == "test"} == set(range(51, 61))
+
+
+@pytest.mark.parametrize(("row", "cause"), [({"answer": float("nan")}, "is empty"), ({"A": 1, "a": 2}, "two columns")])
+def test_a_value_is_never_dropped_in_silence(row, cause, tmp_path):
+    with pytest.raises(envhub.InputError, match=f"line 1.*{cause}"):
+        envhub.load_tasks(lines(tmp_path / "a.jsonl", [{"prompt": "Q"} | row]))
