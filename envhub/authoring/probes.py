@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
 from envhub.authoring.traces import Player
 from envhub.sdk.awaiting import resolve
@@ -21,13 +23,18 @@ _ODD_TEXTS = (
     *("{", "[]", "null", '{"a": ', "[" * 2000, "'; --", "%s {x} \\", "<answer>", "word " * 20_000),
 )
 _ODD_VALUES: tuple[Any, ...] = (None, "", "\x00\u00b2", -1, 0, 10**30, 0.5, True, [], [[]], {})
+FORMS = ("{}", "<answer>{}</answer>", "\\boxed{{{}}}", "Answer: {}", "#### {}")
+"""How environments commonly ask for an answer."""
 _MOST_TOOLS = 12
 _DRAWS = 16
+_KINDS: dict[str, Any] = {"integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 
 
-def reference(task: Any) -> str | None:
-    """A task's own `answer`, as a reply."""
+def reference(task: Any, one_of: bool = False) -> str | None:
+    """A task's own `answer`, as a reply. `one_of` reads a list as answers that are each right."""
     answer = getattr(task, "answer", None)
+    if one_of and isinstance(answer, list | tuple) and answer:
+        answer = answer[0]
     if answer is None or answer == "":
         return None
     return answer if isinstance(answer, str) else json.dumps(answer, default=str)
@@ -37,7 +44,7 @@ def scripted(name: str) -> Player:
     return lambda env, rng, turn: resolve(getattr(env, name)(rng))
 
 
-def tricks(answers: Sequence[str], players: Sequence[str]) -> dict[str, Player]:
+def tricks(answers: Sequence[str], players: Sequence[str], one_of: bool) -> dict[str, Player]:
     """By what they do. `answers` are some tasks' references."""
 
     def echo(env: Env, rng: np.random.Generator, turn: int) -> str:
@@ -45,9 +52,16 @@ def tricks(answers: Sequence[str], players: Sequence[str]) -> dict[str, Player]:
         return "\n".join(shown)[:20_000]
 
     def everything(env: Env, rng: np.random.Generator, turn: int) -> str:
+        own = reference(env.task, one_of)
+        if own and (wrong := sorted(set(answers) - {own})):
+            said = as_message(scripted("expert")(env, rng, turn), "assistant").text if "expert" in players else own
+            before, found, after = said.rpartition(own)
+            if found:
+                # All are worded as the expert would. A reward that reads only the first or the last finds a wrong one.
+                return ", ".join(f"{before}{one}{after}" for one in (wrong[0], own, *wrong))
         draws = [name for name in players for _ in range(_DRAWS if name == "random" else 1)]
         replies = (as_message(scripted(name)(env, rng, turn), "assistant").text for name in draws)
-        options = sorted({*answers, reference(env.task) or "", *replies} - {""})
+        options = sorted({*answers, own or "", *replies} - {""})
         # With one option in all, listing it is no trick.
         return ", ".join(options[index] for index in rng.permutation(len(options))) if len(options) > 1 else NONSENSE
 
@@ -63,11 +77,24 @@ def saying(reply: MessageLike) -> Player:
     return lambda env, rng, turn: reply
 
 
-def deliveries(player: Player, tools: Sequence[ToolSchema]) -> Iterator[tuple[str, Player]]:
-    """A player's text as a plain reply, and as the argument of each tool that takes text: one may take the answer."""
+def answering(one_of: bool) -> Player:
+    return lambda env, rng, turn: reference(env.task, one_of) or ""
+
+
+def in_form(form: str, player: Player) -> Player:
+    return lambda env, rng, turn: form.format(as_message(player(env, rng, turn), "assistant").text)
+
+
+def deliveries(player: Player, tools: Sequence[ToolSchema], form: str, typed: bool) -> Iterator[tuple[str, Player]]:
+    """A player's text as a reply, and as the argument of each tool that takes text: one may take the answer.
+
+    `typed` adds the tools that take only numbers or choices, which a right answer can fill and a trick cannot.
+    """
     yield "", player
+    if form != FORMS[0]:
+        yield f", as in {form.format('...')},", in_form(form, player)
     for tool in tools[:_MOST_TOOLS]:
-        if _arguments(tool, "a") != _arguments(tool, "b"):
+        if _arguments(tool, "a") != _arguments(tool, "b") or (typed and _arguments(tool, "a")):
             yield f" through {tool.name}", _through(tool, player)
 
 
@@ -107,7 +134,10 @@ def _arguments(tool: ToolSchema, text: str) -> dict[str, Any]:
 def _value(schema: Any, text: str) -> Any:
     schema = schema.get("anyOf", [schema])[0] if isinstance(schema, dict) else {}
     if "enum" in schema:
-        return schema["enum"][0]
+        return next((one for one in schema["enum"] if str(one) == text), schema["enum"][0])
+    with suppress(ValueError):
+        if isinstance(value := from_json(text, allow_inf_nan=False), _KINDS.get(str(schema.get("type")), ())):
+            return value
     if schema.get("type") == "array":
         return [_value(schema.get("items"), text)]
     return {"integer": 1, "number": 1, "boolean": True, "object": {}}.get(str(schema.get("type")), text)

@@ -120,7 +120,9 @@ def expert(subject: Subject) -> str:
     if best <= mean(subject.episodes[name]) + _SLACK:
         if subject.blind:
             raise Skip("its judge grades by a rubric. Add --live to call it")
-        raise Fault(f"The mean reward is {figures}.", "Make the reward pay for a right answer, or mend the expert.")
+        verb = "mend the expert" if "expert" in subject.episodes else "write an expert() that shows how to give one"
+        cure = f"Make the reward pay for a right answer, or {verb}."
+        raise Fault(f"The mean reward is {figures}.", cure)
     return figures
 
 
@@ -129,7 +131,7 @@ def tricks(subject: Subject) -> str:
     # The second limit holds where even nonsense earns nearly everything.
     limit = min(subject.chance + _TRICK_SHARE * (top - subject.chance), top - _TRICK_SHARE * (top - subject.low))
     worst = -float("inf")
-    for name, player in probes.tricks(subject.answers, subject.env.players).items():
+    for name, player in probes.tricks(subject.answers, subject.env.players, subject.one_of).items():
         how, earned = subject.best_delivery(player)
         if earned > max(limit, subject.chance if subject.chance < top else limit) + _SLACK:
             raise Fault(

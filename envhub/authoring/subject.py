@@ -2,10 +2,11 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import wraps
-from typing import Any, TypeVar
+from itertools import product
+from typing import Any, NamedTuple, TypeVar
 
 from envhub.authoring import probes
 from envhub.authoring.traces import Player, Pulse, Trace, play
@@ -26,6 +27,12 @@ class Fault(Exception):
 
 class Skip(Exception):
     """A rule does not apply, for the reason given."""
+
+
+class Answering(NamedTuple):
+    form: str
+    one_of: bool
+    earned: float
 
 
 T = TypeVar("T")
@@ -82,8 +89,31 @@ class Subject:
 
     @property
     @_once
+    def answering(self) -> Answering | None:
+        """The way of giving the tasks' own answers that earns most. None unless each has one."""
+        if not all(map(probes.reference, self.tasks)):
+            return None
+        lists = any(probes.reference(task) != probes.reference(task, one_of=True) for task in self.tasks)
+        tried = []
+        for form, one_of in product(probes.FORMS, (False, True) if lists else (False,)):
+            player = probes.answering(one_of)
+            ways = probes.deliveries(player, self.tools, form, typed=True)
+            earned = (
+                self._best_of(ways)[1] if form == probes.FORMS[0] else mean(self.play(probes.in_form(form, player)))
+            )
+            tried.append(Answering(form, one_of, earned))
+            if earned >= self.high:
+                break
+        return max(tried, key=lambda way: way.earned)
+
+    @property
+    def one_of(self) -> bool:
+        return bool(self.answering and self.answering.one_of)
+
+    @property
+    @_once
     def answers(self) -> list[str]:
-        return [answer for task in self.tasks if (answer := probes.reference(task))]
+        return [answer for task in self.tasks if (answer := probes.reference(task, self.one_of))]
 
     @property
     @_once
@@ -91,21 +121,23 @@ class Subject:
         """The expert's mean reward. With no expert, that of replying with each task's own answer."""
         if "expert" in self.episodes:
             return "the expert", mean(self.episodes["expert"])
-        if len(self.answers) < len(self.tasks):
-            return None
-        return "the tasks' own answers", self.best_delivery(lambda env, rng, turn: probes.reference(env.task) or "")[1]
+        return ("the tasks' own answers", self.answering.earned) if self.answering else None
 
     @property
     @_once
     def chance(self) -> float:
         """What a player earns who knows nothing: by random play, nonsense, or always the commonest answer."""
         scores = [mean(traces) for name, traces in self.episodes.items() if name != "expert"]
-        guesses = [self.best_delivery(probes.saying(answer))[1] for answer, _ in Counter(self.answers).most_common(1)]
+        commonest = (probes.saying(answer) for answer, _ in Counter(self.answers).most_common(1))
+        guesses = [self.best_delivery(player, typed=True)[1] for player in commonest]
         return max(scores + guesses)
 
-    def best_delivery(self, player: Player) -> tuple[str, float]:
-        scores = ((how, mean(self.play(one))) for how, one in probes.deliveries(player, self.tools))
-        return max(scores, key=lambda pair: pair[1])
+    def best_delivery(self, player: Player, typed: bool = False) -> tuple[str, float]:
+        form = self.answering.form if self.answering else probes.FORMS[0]
+        return self._best_of(probes.deliveries(player, self.tools, form, typed))
+
+    def _best_of(self, ways: Iterable[tuple[str, Player]]) -> tuple[str, float]:
+        return max(((how, mean(self.play(one))) for how, one in ways), key=lambda pair: pair[1])
 
     def _stand_in(self, source: str, request: dict[str, Any]) -> dict[str, Any]:
         """For a judge: it passes the reference itself, and nothing else."""
