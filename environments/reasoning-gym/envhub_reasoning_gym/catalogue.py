@@ -18,7 +18,6 @@ REFUSED = {
     "polynomial_multiplication": _HASH_ORDER,
     "propositional_logic": "repeating a premise earns the full score",
     "ransom_note": _HASH_ORDER,
-    "word_ladder": _HASH_ORDER,
 }
 UNSOLVED = frozenset({"boxnet", "rush_hour"})
 """The library checks their answers, but has none of its own."""

@@ -24,6 +24,7 @@ Entry: TypeAlias = Mapping[str, Any]
 
 _SEEDS = 2**31
 _DRAWS = 200
+_MOST_FAILURES = 10
 # The held-out shares are large, because a question of theirs costs as many draws as it takes to land in one.
 _SPLITS = ("train", "train", "train", "val", "test")
 _MADE_UP_FRONT = frozenset({"acre", "gsm_symbolic", "list_functions"})
@@ -43,7 +44,7 @@ class Questions:
 
     def __init__(self, task: str, options: Mapping[str, Any]) -> None:
         self.task, self._config = task, library_config(task, options)
-        self._dataset = self._new_dataset(0, _SMALL_SET if task in _MADE_UP_FRONT else _SEEDS)
+        self._dataset = self._new_dataset(0)
         # A group's rollouts all ask for one question, and some take a second to make.
         self._cached = lru_cache(maxsize=512)(self._draw)
 
@@ -57,9 +58,14 @@ class Questions:
             return float(self._dataset.score_answer(answer, copy.deepcopy(entry)))
 
     def _draw(self, split: str, seed: int) -> Entry:
-        rng = np.random.default_rng(seed)
+        rng, failures = np.random.default_rng(seed), 0
         for _ in range(_DRAWS):
-            entry = self._entry(int(rng.integers(_SEEDS)))
+            try:
+                entry = self._entry(int(rng.integers(_SEEDS)))
+            except (ValueError, LookupError, RuntimeError) as error:  # Some generators search, and can give up.
+                if (failures := failures + 1) < _MOST_FAILURES:
+                    continue
+                raise envhub.InputError(f"{self.task} cannot make a question with these options: {error}") from error
             if split_of(entry["question"]) == split:
                 return entry
         raise envhub.InputError(
@@ -68,13 +74,12 @@ class Questions:
 
     def _entry(self, number: int) -> Entry:
         with _contained(self.task, number), decimal.localcontext(decimal.Context()):
-            entry: Entry = (
-                self._new_dataset(number, _SMALL_SET)[0] if self.task in _MADE_UP_FRONT else self._dataset[number]
-            )
+            self._dataset.size = _SEEDS  # word_ladder refuses a large size at first, and shrinks it when it gives up.
+            entry: Entry = self._new_dataset(number)[0] if self.task in _MADE_UP_FRONT else self._dataset[number]
         return entry
 
-    def _new_dataset(self, seed: int, size: int) -> Any:
-        return registry()[self.task][0](config=dataclasses.replace(self._config, seed=seed, size=size))
+    def _new_dataset(self, seed: int) -> Any:
+        return registry()[self.task][0](config=dataclasses.replace(self._config, seed=seed, size=_SMALL_SET))
 
 
 def questions(task: str, options: Mapping[str, Any]) -> Questions:

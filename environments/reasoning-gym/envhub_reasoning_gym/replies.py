@@ -23,6 +23,8 @@ def read_answer(reply: str, reference: str | None) -> str:
         answer = reply
     else:
         answer = envhub.rewards.final_answer(reply)
+    if len(fenced := answer.split("```")) == 3:
+        answer = fenced[1].removeprefix("json")
     if reference is not None and _NUMBER.fullmatch(reference):
         answer = answer.rpartition("=")[2].lstrip("*` ").rstrip("*`. \n")
     return tidy(answer)

@@ -107,6 +107,7 @@ def test_partial_credit_earns_nothing():
     [
         ("<answer>1</answer> No: <answer> 2 </answer>", "7", "2"),
         ("First carry.\n3 + 4 = **7**.", "7", "7"),
+        ("My plan:\n```json\n[{}]\n```", None, "[{}]"),
         ("7 or 8", "7", "7 or 8"),
         ("The answer is A=1,B=2", "A=3,B=4", "A=1,B=2"),
         ("1 2 \n3 4\n", "0 0\n0 0", "1 2\n3 4"),
