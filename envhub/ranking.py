@@ -187,6 +187,8 @@ def _messages(episode: Episode) -> list[dict[str, Any]]:
             {"role": "note", "content": f"A new context, after the first {kept} messages:"},
             *map(plain, thread[kept:]),
         ]
+    if reason := getattr(episode, "truncated", None):
+        listed.append({"role": "note", "content": f"The attempt ran out of {reason} before it had finished."})
     return listed
 
 

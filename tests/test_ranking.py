@@ -118,3 +118,11 @@ def test_a_verdict_that_cannot_be_cached_still_counts(home):
         file.unlink()
         file.mkdir()
         assert judge.rank(group("a", "b")).scores == [1, 0]
+
+
+def test_the_judge_is_told_of_an_episode_that_was_cut_short():
+    cases, episodes = [], group("a", "a")
+    episodes[1].truncated = "context"
+    with serve(by_rule(lambda said: 0, cases)) as url:
+        envhub.RankingJudge(model=f"m@{url}").rank(episodes)
+    assert cases[0].count("ran out of context") == 1

@@ -52,7 +52,7 @@ class ToolCall(_Immutable):
 
     _flatten = model_validator(mode="before")(_function_of)
 
-    def __init__(self, name: str = "", arguments: str | Mapping[str, Any] = "{}", **fields: Any) -> None:
+    def __init__(self, /, name: str = "", arguments: str | Mapping[str, Any] = "{}", **fields: Any) -> None:
         super().__init__(**fields | {"name": name, "arguments": arguments})
 
     @field_validator("arguments", mode="before")

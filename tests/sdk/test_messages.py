@@ -49,3 +49,8 @@ def test_an_observation_is_immutable_down_to_its_schemas_and_still_copies():
         observation.tools[0].parameters["required"].append("b")
     assert pickle.loads(pickle.dumps(observation)) == copy.deepcopy(observation) == observation
     assert len({observation, pickle.loads(pickle.dumps(observation))}) == 1
+
+
+def test_a_tool_call_may_carry_any_other_key():
+    call = {"self": 1, "name": "look", "arguments": "{}"}
+    assert envhub.Message.model_validate({"role": "assistant", "tool_calls": [call]}).tool_calls[0].name == "look"

@@ -105,6 +105,10 @@ def test_the_server_samples_on_vllm_from_each_models_own_adapter(vllm_url):
             for _ in range(2):
                 group = [Trajectory([one.completion_id], one.index) for one in (await chat("a", n=2)).choices]
                 assert (await model.train([group], learning_rate=1e-3))["steps"][0]["logprob_gap"] < 1e-3
+            await chat("a")
+            with httpx.Client(base_url=f"{vllm_url}/v1", trust_env=False) as vllm:  # As after its restart.
+                for loaded in [one for one in vllm.get("/models").json()["data"] if one["parent"]]:
+                    vllm.post("/unload_lora_adapter", json={"lora_name": loaded["id"]})
             replies = [await chat(name, temperature=0, logprobs=True) for name in ("a", "a@0", "b")]
             return [reply.choices[0].logprobs.content[0].logprob for reply in replies]
 

@@ -59,8 +59,13 @@ class VllmSampler:
         # vLLM keys its prefix cache on the name, and a resumed run can reach the same step with other weights.
         name = f"envhub-{version}-{secrets.token_hex(4)}"
         self._loaded.append(name)
-        self._client.load_adapter(name, adapter)
-        self._agreement.check(version, self._client.logprobs(name, self._probe), self._network.logprobs(self._probe))
+        try:
+            self._client.load_adapter(name, adapter)
+            served = self._client.logprobs(name, self._probe)
+            self._agreement.check(version, served, self._network.logprobs(self._probe))
+        except BaseException:
+            self.unload(name)
+            raise
         return name
 
     def unload(self, name: str) -> None:

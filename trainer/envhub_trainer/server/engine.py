@@ -16,6 +16,7 @@ from envhub_trainer.runs.position import ADAPTER_FILES, Position
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Request
 from envhub_trainer.sampling.vllm import VllmSampler
+from envhub_trainer.sampling.vllm_client import VllmError
 from envhub_trainer.server.models import Adapter
 from envhub_trainer.server.turns import Turnstile
 
@@ -33,8 +34,7 @@ class Engine:
 
     def sample(self, adapter: Adapter, request: Request) -> Tokens:
         if isinstance(self.sampler, VllmSampler):
-            with self._served(self.sampler, adapter) as name:
-                return self.sampler.sample_from(name, adapter.step, request)
+            return self._sample_on_vllm(self.sampler, adapter, request)
         with self._turns.turn(adapter):
             with self._changing:
                 if self._wear(adapter):
@@ -59,19 +59,31 @@ class Engine:
         self._worn = adapter
         return True
 
+    def _sample_on_vllm(self, sampler: VllmSampler, adapter: Adapter, request: Request, again: bool = True) -> Tokens:
+        with self._served(sampler, adapter) as name:
+            try:
+                return sampler.sample_from(name, adapter.step, request)
+            except VllmError as error:
+                if error.status != 404 or not again:
+                    raise
+        with self._changing:  # vLLM has restarted, and lost the adapter.
+            if self._on_vllm.get(adapter) == name:
+                sampler.unload(self._on_vllm.pop(adapter))
+        return self._sample_on_vllm(sampler, adapter, request, again=False)
+
     @contextmanager
     def _served(self, sampler: VllmSampler, adapter: Adapter) -> Iterator[str]:
         """Only an adapter's first use waits for a turn, in which it is checked against the learner."""
         with self._counting:
             self._in_use[adapter] += 1
         try:
-            if adapter not in self._on_vllm:
+            if (name := self._on_vllm.get(adapter)) is None:
                 with self._turns.turn(adapter), self._changing:
-                    if adapter not in self._on_vllm:
+                    if (name := self._on_vllm.get(adapter)) is None:
                         self._wear(adapter)
-                        self._on_vllm[adapter] = sampler.load(adapter.step, adapter.folder)
+                        name = self._on_vllm[adapter] = sampler.load(adapter.step, adapter.folder)
                         self._unload_idle(sampler)
-            yield self._on_vllm[adapter]
+            yield name
         finally:
             with self._counting:
                 self._in_use -= Counter([adapter])
