@@ -95,7 +95,7 @@ def test_the_judges_scores_alone_raise_the_true_reward(tiny_model):
             return [0.0] * len(trajectories)
 
     small = {"groups": 2, "max_tokens": 8, "eval_tasks": 40, "eval_temperature": 1, "learning_rate": 0.04}
-    with serve(by_rule(lambda said: sum(letter in "aeiouAEIOU" for letter in said) / 16, [])) as url:
+    with serve(by_rule(lambda said: min(1, sum(letter in "aeiouAEIOU" for letter in said) / 16), [])) as url:
         result = train(Unaided, model=tiny_model, judge=f"rule@{url}", steps=20, progress=False, **small)
     assert result.after.reward > result.before.reward + 0.1 and (result.judge.groups, result.judge.dropped) == (40, 0)
 

@@ -52,7 +52,7 @@ def test_a_push_that_loses_a_race_keeps_both_versions(tmp_path, cli, monkeypatch
     cli("registry", "add", "ours", tmp_path / "hub.git")
     assert cli("publish", project(tmp_path / "shop", "shop", greeter()), "--registry", "ours")[0] == 0
     rows = json.loads(cli("search", "About", "--json")[1])["environments"]
-    assert [row["name"] for row in rows] == ["rival", "shop"]
+    assert [row["name"] for row in rows if row["registry"] == "ours"] == ["rival", "shop"]
 
 
 @pytest.mark.parametrize(
