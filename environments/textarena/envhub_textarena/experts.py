@@ -3,9 +3,9 @@
 import math
 import operator
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, reduce
-from itertools import permutations, product
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,15 +59,24 @@ def hanoi(game: Any, rng: np.random.Generator) -> str:
 def mastermind(game: Any, rng: np.random.Generator) -> str:
     """The first code that fits every answer so far."""
     state = game.state.game_state
-    digits, length = range(1, state["num_numbers"] + 1), state["code_length"]
-    codes = product(digits, repeat=length) if state["duplicate_numbers"] else permutations(digits, length)
-    answers = [(turn["guess"], (turn["black"], turn["white"])) for turn in state["history"]]
-    return " ".join(map(str, next(code for code in codes if all(_pegs(code, one) == pegs for one, pegs in answers))))
+
+    def completions(start: list[int]) -> Iterator[list[int]]:
+        if not (left := state["code_length"] - len(start)):
+            yield start
+            return
+        for digit in range(1, state["num_numbers"] + 1):
+            allowed = state["duplicate_numbers"] or digit not in start
+            if allowed and all(_may_fit([*start, digit], left - 1, turn) for turn in state["history"]):
+                yield from completions([*start, digit])
+
+    return " ".join(map(str, next(completions([]))))
 
 
-def _pegs(code: Sequence[int], guess: Sequence[int]) -> tuple[int, int]:
-    black = sum(map(operator.eq, code, guess))
-    return black, (Counter(code) & Counter(guess)).total() - black
+def _may_fit(start: Sequence[int], left: int, turn: Mapping[str, Any]) -> bool:
+    """Whether `left` more digits could bring a code to that turn's pegs."""
+    placed = sum(map(operator.eq, start, turn["guess"]))
+    shared = (Counter(start) & Counter(turn["guess"])).total()
+    return bool(0 <= turn["black"] - placed <= left and 0 <= turn["black"] + turn["white"] - shared <= left)
 
 
 def nim(game: Any, rng: np.random.Generator) -> str:

@@ -1,16 +1,22 @@
 """One game in progress: whose turn it is, what each seat has seen, and which moves are legal."""
 
 import copy
+import json
 import pickle
 import random
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from envhub_textarena import library
 from envhub_textarena.games import GAMES, name_of
+
+_setting_up = threading.Lock()
+"""Sokoban searches for a room in module-level variables."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,9 @@ class Match:
         self.rules = GAMES[name_of(game_id)]
         self.notices: list[list[Notice]] = [[] for _ in range(self.rules.players)]
         """By seat."""
-        self._generator = random.Random(seed)
-        with library.drawing_from(self._generator):
-            # A copy, since a game may play on a list that the library's registry holds.
-            self.game = library.game_class(game_id)(**copy.deepcopy(library.arguments(game_id, options)))
-            self.game.reset(num_players=self.rules.players, seed=seed)
+        with _setting_up:
+            opening = _opening(game_id, json.dumps(options, sort_keys=True), seed)
+        self.game, self._generator = pickle.loads(opening)
         self._collect()
 
     @property
@@ -65,7 +69,7 @@ class Match:
         order: list[str] = [candidates[index] for index in rng.permutation(len(candidates))]
         if self.rules.secret_legality:
             return order[0]
-        # Several times faster than deepcopy. These bytes never leave this method.
+        # Several times faster than deepcopy. Only bytes that this module wrote are ever loaded.
         saved, scratch = pickle.dumps(self.game), random.Random(0)
         return next((move for move in order if _step(pickle.loads(saved), move, scratch)), order[0])
 
@@ -78,6 +82,17 @@ class Match:
                     notices.append(Notice(kind.name, text))
             state.observations[seat] = []
         state.logs.clear()
+
+
+@lru_cache(maxsize=256)
+def _opening(game_id: str, options: str, seed: int) -> bytes:
+    """A new game and its generator, pickled. A group's rollouts share one, and some take seconds to make."""
+    generator = random.Random(seed)
+    with library.drawing_from(generator):
+        # A copy, since a game may change a list that the library's registry holds.
+        game = library.game_class(game_id)(**copy.deepcopy(library.arguments(game_id, json.loads(options))))
+        game.reset(num_players=GAMES[name_of(game_id)].players, seed=seed)
+    return pickle.dumps((game, generator))
 
 
 def _step(game: Any, move: str, generator: random.Random) -> bool:
