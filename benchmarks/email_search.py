@@ -24,9 +24,8 @@ if __name__ == "__main__":
         figures = ", ".join(
             f"{name} {result.metrics[name]:.2f}" for name in ("wrong", "abstained", "malformed", "turns")
         )
-        print(
-            f"{result.model} on {result.exam.name}: {result.metrics['accuracy']:.2f} ({low:.2f} to {high:.2f}), {figures}"
-        )
+        print(f"{result.model} on {result.exam.name}")
+        print(f"  accuracy {result.metrics['accuracy']:.2f} ({low:.2f} to {high:.2f}), {figures}")
         for kind in sorted({kinds[one.task] for one in played}):
             right = [one.metrics["accuracy"] for one in played if kinds[one.task] == kind]
             print(f"  {kind}: {sum(right):.0f} of {len(right)}")

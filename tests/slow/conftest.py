@@ -17,7 +17,7 @@ SETTINGS = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "2",
+    "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "2"),
 }
 FLAGS = (
     "--host 127.0.0.1 --dtype float32 --max-model-len 2048 --enable-lora --max-lora-rank 16 --enforce-eager "
