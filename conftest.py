@@ -39,3 +39,12 @@ def cli(capsys):
 def no_waiting(monkeypatch):
     """Retries come at once, unless a server asks for a wait."""
     monkeypatch.setattr("envhub.sdk.endpoint._FIRST_WAIT", 1e-4)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a vLLM server or an install go to one worker, so that it is made once."""
+    for item in items:
+        shared = {"vllm_command", "shared_home", "cluster"} & set(item.fixturenames)
+        if shared or item.path.name == "test_viewer.py":
+            item.add_marker(pytest.mark.xdist_group("vllm" if "vllm_command" in shared else item.path.stem))

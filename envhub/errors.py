@@ -34,6 +34,10 @@ class ContextOverflow(InfrastructureError):
     """The prompt leaves a model no room to reply. If it is the policy's, the runner cuts the episode short."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does. The command line exits with 143."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, with a leading space, or nothing."""
     by_lower = {name.lower(): name for name in known}

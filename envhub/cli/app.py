@@ -10,13 +10,28 @@ from typing import Annotated
 
 import typer
 
-from envhub.cli import authoring, evaluate, hub, install, leaderboard, play, registries, results, runs, serve, train, ui
-from envhub.errors import EnvhubError, InputError, describe, redact
+from envhub.cli import (
+    authoring,
+    doctor,
+    evaluate,
+    export,
+    hub,
+    install,
+    leaderboard,
+    play,
+    registries,
+    results,
+    runs,
+    serve,
+    train,
+    ui,
+)
+from envhub.errors import EnvhubError, InputError, Terminated, describe, redact
 from envhub.hub.names import COMMANDS
 from envhub.terminal import printable
 from envhub.version import __version__
 
-INTERRUPTED = 130
+INTERRUPTED, TERMINATED = 130, 143
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("list")(hub.list_environments)
@@ -33,6 +48,8 @@ app.command()(install.publish)
 app.command()(train.train)
 app.command()(train.sft)
 app.command()(serve.serve)
+app.command()(export.export)
+app.command()(doctor.doctor)
 app.add_typer(runs.app, name="runs")
 app.command("eval")(evaluate.evaluate)
 app.command()(leaderboard.leaderboard)
@@ -81,7 +98,7 @@ def main(arguments: list[str] | None = None) -> int:
         if interrupt is None:
             return int(exiting.code or 0)
         _complain("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
-        return INTERRUPTED
+        return TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
     except Exception as error:
         if debug:
             _complain(traceback.format_exc())

@@ -15,7 +15,8 @@ def serve(
     host: Annotated[str, Option(help="Any address but loopback needs keys.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8471,
     keys: Annotated[Path | None, Option(metavar="FILE", help="API keys, as one OWNER:KEY a line.")] = None,
-    vllm_url: Annotated[str | None, Option(help="Sample on the vLLM server at this address.")] = None,
+    backend: Annotated[str | None, Option(help="local or vllm. With a GPU and vLLM, the latter.")] = None,
+    vllm_url: Annotated[list[str] | None, Option(help="Sample on the vLLM server at this address. Repeatable.")] = None,
     state: Annotated[str | None, Option(help="Names the folder of its models. By default, after the base.")] = None,
     options: Annotated[
         list[str] | None, Option("--option", "-o", metavar="KEY=VALUE", help="Any setting in the docs. Repeatable.")
@@ -27,7 +28,7 @@ def serve(
     from envhub_trainer.server.settings import ServeConfig
     from envhub_trainer.server.start import serve as run
 
-    flags = {"model": model, "vllm_url": vllm_url, "state": state}
+    flags = {"model": model, "backend": backend, "vllm_url": vllm_url, "state": state}
     given = layered(normalized(assignments(options, "--option")), {key: one for key, one in flags.items() if one})
     config = validate(ServeConfig, given, "Server settings")
     run(config, host, port, keys, lambda line: print(printable(line), file=sys.stderr, flush=True))

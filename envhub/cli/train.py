@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from envhub.cli.doctor import print_plan
 from envhub.cli.options import AsJson, EnvSettings, assignments
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
 from envhub.terminal import labelled
@@ -57,7 +58,10 @@ def train(
     split: _Split = None,
     eval_tasks: Annotated[int | None, Option("-n", "--eval-tasks", help="Held-out tasks to score.")] = None,
     backend: Annotated[str | None, Option(help="local or vllm.")] = None,
-    vllm_url: Annotated[str | None, Option(help="Sample on the vLLM server at this address.")] = None,
+    vllm_url: Annotated[list[str] | None, Option(help="Sample on the vLLM server at this address. Repeatable.")] = None,
+    max_lag: Annotated[int | None, Option(help="Play on while it learns, up to this many versions behind.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the environment on this Ray cluster.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the settings and a memory estimate, and stop.")] = False,
     server: Annotated[str | None, Option(metavar="URL", help="Keep the model on this `envhub serve`.")] = None,
     judge: Annotated[str | None, Option(metavar="MODEL[@URL]", help="Train on this model's ranking of groups.")] = None,
     judge_weight: Annotated[float | None, Option(help="Under 1, blend that with the environment's reward.")] = None,
@@ -68,6 +72,7 @@ def train(
 ) -> None:
     """Train a LoRA on an environment with GRPO."""
     import envhub_trainer
+    from envhub_trainer.runs.launching import leads
 
     judging = {"model": judge, "rubric": rubric, "base_url": base_url}
     flags = {
@@ -89,18 +94,40 @@ def train(
         "split": split,
         "eval_tasks": eval_tasks,
         "backend": backend,
-        "vllm_url": vllm_url,
+        "vllm_url": vllm_url or None,
+        "max_lag": max_lag,
+        "ray": ray,
         "track": track or None,
     }
     settings = _settings(envhub_trainer.TrainConfig, options, flags)
+    if dry_run:
+        _print_dry_run(envs, config, settings, as_json)
+        return
     with plugins_on_stderr():
         result = envhub_trainer.train(envs, config, **settings)
+    if not leads():
+        return
     if as_json:
         print_json(asdict(result))
         return
-    sampler = f" --vllm-url {shlex.quote(vllm_url)}" if vllm_url else ""
-    more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{sampler}"
+    again = [("--vllm-url", url) for url in vllm_url or ()] + [("--backend", backend), ("--ray", ray)]
+    where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in again if value)
+    more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{where}"
     _print_result(result, f"envhub train {shlex.join(envs)} {more}")
+
+
+def _print_dry_run(envs: list[str], config: Path | None, settings: dict[str, Any], as_json: bool) -> None:
+    from envhub_trainer.runs.preview import dry_run
+
+    with plugins_on_stderr():
+        found = dry_run(envs, config, settings)
+    if as_json:
+        print_json(found)
+        return
+    print_table(["setting", "value"], ([key, json.dumps(value)] for key, value in found["config"].items()))
+    if found["plan"]:
+        say()
+        print_plan(found["plan"], found["memory"])
 
 
 def sft(
@@ -180,14 +207,15 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         _print_judge(judged)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
-    model, rank = shlex.quote(result.model), next(2**n for n in range(4, 10) if 2**n >= result.lora_rank)
-    lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {shlex.quote(f'{result.run}={result.adapter}')}"
+    if (best := getattr(result, "best_step", None)) not in (None, result.steps):
+        say(f"\nStep {best} scored higher on val. It is kept, as run:{result.run}@best.")
+    model = shlex.quote(result.model)
     say(f"\nAdapter: {result.adapter}\n\nNext:")
     for played in _env_arguments(result.run):
         say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
     say("  Look:      envhub ui")
     say(f"  Train on:  {train_on}")
-    say(f"  Serve it:  vllm serve {model} --host 127.0.0.1 {lora}")
+    say(f"  Serve it:  envhub export {result.run}")
 
 
 def _print_scores(before: "Summary", after: "Summary") -> None:

@@ -79,9 +79,9 @@ def tables(boards: Sequence[Board], with_overview: bool) -> list[Table]:
 def as_markdown(shown: Sequence[Table]) -> str:
     blocks = []
     for table in shown:
-        lines = [list(map(_markdown_text, table.headers)), ["---"] * len(table.headers)]
-        lines += [list(map(_markdown_text, row)) for row in table.rows]
-        blocks += [f"## {_markdown_text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        lines = [list(map(markdown_text, table.headers)), ["---"] * len(table.headers)]
+        lines += [list(map(markdown_text, row)) for row in table.rows]
+        blocks += [f"## {markdown_text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
     return "\n\n".join([*blocks, REPLAY_LIMIT]) + "\n"
 
 
@@ -148,5 +148,5 @@ def _cell(value: Any) -> Any:
     )
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~]|:(?=//)|\$(?![0-9])", r"\\\g<0>", " ".join(text.split()))

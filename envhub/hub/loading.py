@@ -38,7 +38,7 @@ def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
         found = find(text)
         text = found.reference
         if (text, home()) not in _loaded:
-            _loaded.setdefault((text, home()), _load(found))
+            _loaded.setdefault((text, home()), load_manifest(found))
     manifest, kind = _loaded[text, home()]
     if manifest.root is not None and not manifest.isolated:
         mount(manifest.root, manifest.package)
@@ -50,7 +50,7 @@ def forget(name: str) -> None:
     _loaded.pop((name, home()), None)
 
 
-def _load(manifest: Manifest) -> tuple[Manifest, type[Env]]:
+def load_manifest(manifest: Manifest) -> tuple[Manifest, type[Env]]:
     runtime = enter(manifest)
     manifest = manifest.model_copy(update={"isolated": runtime.isolated})
     return (manifest, proxy_class(Supervisor(manifest, runtime))) if runtime.isolated else import_class(manifest)

@@ -9,12 +9,13 @@ def training_groups(
     tasks: TaskSet, run_seed: int, step: int, start: int, groups: int, size: int
 ) -> list[list[Episode]]:
     """One step's groups, from place `start` of the task stream. A group's rollouts share their task and seed."""
-    plan = []
-    for group in range(groups):
-        task = tasks.at("train", start + group, shuffle=derive_seed("order", run_seed))
-        seed = derive_seed("episode", run_seed, step, group)
-        plan.append([Episode(task.id, seed, derive_seed(run_seed, step, group, rollout)) for rollout in range(size)])
-    return plan
+    drawn = (tasks.at("train", start + group, shuffle=derive_seed("order", run_seed)) for group in range(groups))
+    return [training_group(task.id, run_seed, step, group, size) for group, task in enumerate(drawn)]
+
+
+def training_group(task: str, run_seed: int, step: int, group: int, size: int) -> list[Episode]:
+    seed = derive_seed("episode", run_seed, step, group)
+    return [Episode(task, seed, derive_seed(run_seed, step, group, rollout)) for rollout in range(size)]
 
 
 def held_out_episodes(tasks: TaskSet, split: Split, count: int, seed: int = 0, rollouts: int = 1) -> list[Episode]:

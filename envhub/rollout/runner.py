@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ import gymnasium
 
 from envhub.errors import ContextOverflow, InfrastructureError, Refused, describe
 from envhub.rollout.policy import Policy, Turn
+from envhub.rollout.workers import Hung, Workers, timed
 from envhub.sdk.env import cut, is_running, unwrap
 from envhub.sdk.messages import Observation, as_observation
 from envhub.sdk.recording import Recording
@@ -26,7 +28,6 @@ from envhub.sdk.trajectory import Trajectory
 
 EnvFactory: TypeAlias = Callable[[], gymnasium.Env[Any, Any]]
 
-_SECONDS_TO_CLOSE = 2.0
 log = logging.getLogger(__name__)
 
 
@@ -121,7 +122,8 @@ def _record(transition: tuple[Any, ...], trajectory: Trajectory) -> tuple[float,
 @contextmanager
 def _environment_fault() -> Iterator[None]:
     try:
-        yield
+        with timed():
+            yield
     except (KeyboardInterrupt, Refused):
         raise
     except BaseException as error:  # Also sys.exit() and a cancelled task: neither may end the whole run.
@@ -129,43 +131,41 @@ def _environment_fault() -> Iterator[None]:
         raise _Failed(describe(error)) from error
 
 
+def outcome(episode: Episode, played: Future[Trajectory]) -> Trajectory:
+    """Wait for an episode that workers are playing. One that hangs is an error."""
+    try:
+        return played.result()
+    except Hung as error:
+        return Trajectory(episode.task, episode.seed, error=describe(error))
+
+
 def stream_episodes(
     make_env: EnvFactory, policy: Policy, episodes: Sequence[Episode], concurrency: int
 ) -> Generator[tuple[int, Trajectory], None, None]:
     """Yield each episode's index and trajectory as it ends. Closing the iterator stops the rest."""
-    waiting = iter(enumerate(episodes))
-    lock, stop = threading.Lock(), threading.Event()
     ended: queue.SimpleQueue[tuple[int, Trajectory] | BaseException] = queue.SimpleQueue()
+    waiting, lock = iter(enumerate(episodes)), threading.Lock()
 
     def work() -> None:
-        while not stop.is_set():
+        while not workers.closed.is_set():
             with lock:
                 item = next(waiting, None)
             if item is None:
                 return
             try:
-                ended.put((item[0], play(make_env, policy, item[1], stop)))
+                ended.put((item[0], play(make_env, policy, item[1], workers.closed)))
             except BaseException as error:
                 ended.put(error)
-                stop.set()
+                workers.closed.set()
 
-    # Daemons, unlike an executor's threads, let the process exit while a tool hangs.
-    workers: list[threading.Thread] = []
-    try:
+    with closing(Workers(concurrency)) as workers:
         for _ in range(min(concurrency, len(episodes))):
-            worker = threading.Thread(target=work, name="envhub-episode", daemon=True)
-            worker.start()
-            workers.append(worker)
+            workers.submit(work)
         for _ in episodes:
             result = ended.get()
             if isinstance(result, BaseException):
                 raise result
             yield result
-    finally:
-        stop.set()
-        deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        for worker in workers:
-            worker.join(max(0.0, deadline - time.monotonic()))
 
 
 def run_episodes(

@@ -67,11 +67,13 @@ def find_run(store: Store, name: str) -> Run:
 
 
 def find_checkpoint(store: Store, reference: str) -> tuple[Run, int, Path]:
-    """The run, the step and the folder that `run:NAME[@STEP]` names. By default, its latest step."""
+    """The run, the step and the folder that `run:NAME[@STEP]` names. STEP may be `best`. By default, the latest."""
     name, at, step_text = reference.removeprefix("run:").partition("@")
     run = find_run(store, name)
     saved = checkpoints_in(run_folder(name))
     step = int(step_text) if re.fullmatch(r"[0-9]{1,9}", step_text) else None if at else max(saved, default=None)
+    if step_text == "best":
+        step = RunLog(store, name).best_step()
     if step is None or step not in saved:
         kept = ", ".join(map(str, saved)) or "none"
         raise InputError(f"The run {name!r} has no checkpoint{f' {step_text!r}' if at else ''}. It has: {kept}.")
@@ -140,6 +142,15 @@ class RunLog:
         [row] = self._store.query("SELECT coalesce(max(step), 0) AS step FROM steps WHERE run = ?", self.name)
         rewards = [summary.reward for summary in self.held_out().values()]
         return row | {"before": rewards[0] if rewards else None, "after": rewards[-1] if len(rewards) > 1 else None}
+
+    def best_step(self) -> int | None:
+        """The trained step with the highest reward on `val`, the later of equals. A run scored on `test` has none."""
+        rows = self._store.query(
+            "SELECT step FROM held_out JOIN runs ON name = run WHERE run = ? AND step > 0"
+            " AND json_extract(config, '$.split') = 'val' ORDER BY json_extract(summary, '$.reward') DESC, step DESC",
+            self.name,
+        )
+        return rows[0]["step"] if rows else None
 
     def steps(self) -> dict[int, dict[str, Any]]:
         rows = self._store.query("SELECT step, metrics FROM steps WHERE run = ? ORDER BY step", self.name)

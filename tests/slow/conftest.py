@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -26,14 +27,49 @@ FLAGS = (
 
 
 @pytest.fixture(scope="session")
-def vllm_url(tmp_path_factory):
-    """A real vLLM server, from the venv that `scripts/test --slow` makes."""
+def vllm_command():
+    """Starts a real vLLM, from the venv that `scripts/test --slow` makes."""
     python = Path(os.environ.get("ENVHUB_TEST_VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python"))
     assert python.exists(), "There is no vLLM to test against. Run scripts/test --slow, which installs it."
-    log = tmp_path_factory.mktemp("vllm") / "server.log"
+    return [str(python), "-m", "vllm.entrypoints.openai.api_server"]
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """A random model with the narrowest heads that vLLM takes."""
+    import tiny
+
+    folder = tmp_path_factory.mktemp("small-model")
+    tiny.model("llama", hidden_size=128, intermediate_size=128, head_dim=32, initializer_range=0.05).save_pretrained(
+        folder
+    )
+    tiny.tokenizer("smollm2").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def vllm_url(vllm_command, tmp_path_factory):
+    with _vllm([*vllm_command, "--model", MODEL, *FLAGS.split()], tmp_path_factory.mktemp("vllm")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def small_vllm_url(vllm_command, small_model, tmp_path_factory):
+    with _vllm([*vllm_command, "--model", small_model, *FLAGS.split()], tmp_path_factory.mktemp("vllm")) as url:
+        yield url
+
+
+@pytest.fixture
+def start_vllm(vllm_command, tmp_path):
+    return lambda *flags: _vllm([*vllm_command, *flags], tmp_path)
+
+
+@contextmanager
+def _vllm(command, folder):
+    log = folder / "server.log"
     with refusing() as url:
         port = url.rpartition(":")[2]
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", MODEL, "--port", port, *FLAGS.split()]
+    command = [*command, "--port", port]
     with log.open("w") as out:
         server = subprocess.Popen(command, env=os.environ | SETTINGS, stdout=out, stderr=out, start_new_session=True)
     try:

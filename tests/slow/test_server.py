@@ -94,7 +94,7 @@ def test_the_examples_train_a_real_model_from_a_venv_with_no_torch(tmp_path):
     assert len((ROOT / "examples/train_through_server.py").read_text().splitlines()) <= 40
 
 
-def test_the_server_samples_on_vllm_from_each_models_own_adapter(vllm_url):
+def test_the_server_samples_on_vllm_from_each_models_own_adapter(small_vllm_url):
     async def main(url):
         async with TrainableModel("a", url) as model, TrainableModel("b", url):
 
@@ -106,12 +106,12 @@ def test_the_server_samples_on_vllm_from_each_models_own_adapter(vllm_url):
                 group = [Trajectory([one.completion_id], one.index) for one in (await chat("a", n=2)).choices]
                 assert (await model.train([group], learning_rate=1e-3))["steps"][0]["logprob_gap"] < 1e-3
             await chat("a")
-            with httpx.Client(base_url=f"{vllm_url}/v1", trust_env=False) as vllm:  # As after its restart.
+            with httpx.Client(base_url=f"{small_vllm_url}/v1", trust_env=False) as vllm:  # As after its restart.
                 for loaded in [one for one in vllm.get("/models").json()["data"] if one["parent"]]:
                     vllm.post("/unload_lora_adapter", json={"lora_name": loaded["id"]})
             replies = [await chat(name, temperature=0, logprobs=True) for name in ("a", "a@0", "b")]
             return [reply.choices[0].logprobs.content[0].logprob for reply in replies]
 
-    with in_thread(None, vllm_url=vllm_url) as (url, _):
+    with in_thread(None, vllm_url=small_vllm_url) as (url, _):
         trained, first, other = asyncio.run(main(url))
     assert first == pytest.approx(other, abs=1e-4) and abs(trained - first) > 1e-2

@@ -39,7 +39,9 @@ def test_three_steps_agree_with_the_learner_and_move_the_served_model(vllm_url):
 
 
 def test_the_command_trains_tic_tac_toe_on_the_server(vllm_url, cli):
-    code, out, err = cli("train", "tic-tac-toe", "--vllm-url", vllm_url, "--steps", 1, "--groups", 1, "-n", 4)
+    code, out, err = cli(
+        "train", "tic-tac-toe", "--vllm-url", vllm_url, "--steps", 1, "--groups", 1, "--group-size", 2, "-n", 1
+    )
     assert code == 0 and f"sampling on {vllm_url}" in err and "illegal" in out
 
 
@@ -47,7 +49,7 @@ def test_the_command_trains_tic_tac_toe_on_the_server(vllm_url, cli):
     ("fault", "cause"),
     [("stale", "still answers as the adapter of step 1"), ("other", "not running the adapter"), ("inert", "the base")],
 )
-def test_a_wrong_adapter_stops_the_run(vllm_url, tmp_path, fault, cause):
+def test_a_wrong_adapter_stops_the_run(small_vllm_url, tmp_path, fault, cause):
     def swapped(folder):
         if fault == "stale":
             return folder.replace("step-00000002", "step-00000001")
@@ -59,11 +61,13 @@ def test_a_wrong_adapter_stops_the_run(vllm_url, tmp_path, fault, cause):
     def tamper(path, body, _):
         if path == "/v1/load_lora_adapter" and body["lora_path"].endswith("step-00000002"):
             body["lora_path"] = swapped(body["lora_path"])
-        answer = httpx.request("POST" if body else "GET", vllm_url + path, json=body, timeout=300, trust_env=False)
+        answer = httpx.request(
+            "POST" if body else "GET", small_vllm_url + path, json=body, timeout=300, trust_env=False
+        )
         return answer.status_code, answer.text
 
     with serve(tamper) as proxy, pytest.raises(envhub.EnvhubError, match=cause):
-        train(Vowels, vllm_url=proxy, steps=3, run="tampered", **SMALL)
+        train(Vowels, vllm_url=proxy, steps=3, run="tampered", **SMALL | {"learning_rate": 3e-3})
     with Store() as store:
         assert list(RunLog(store, "tampered").steps()) == [1, 2]
 

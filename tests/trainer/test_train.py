@@ -1,3 +1,4 @@
+import functools
 import json
 from collections.abc import Callable
 
@@ -7,33 +8,17 @@ import pytest
 import torch
 import transformers
 from gymnasium.wrappers import TransformReward
-from safetensors.torch import load_file
 
 import envhub
 import tiny
 from envhub.store.database import Store
-from envhub.store.episodes import read_episodes
-from envhub.store.runs import RunLog, list_runs
+from envhub.store.runs import list_runs
 from envhub_trainer import TrainConfig, train
 from envhub_trainer.model.hardware import pick_model
 from envhub_trainer.runs.stalls import diagnose
 from envhub_trainer.sampling.local import LocalSampler
+from runs import recorded, weights
 from toys import Sums, Vowels
-
-
-@pytest.fixture
-def quick(tiny_model):
-    small = {"steps": 2, "groups": 2, "group_size": 6, "max_tokens": 8, "eval_tasks": 4, "learning_rate": 0.01}
-    return lambda env=Vowels, /, **settings: train(env, progress=False, **{"model": tiny_model, **small, **settings})
-
-
-def weights(result):
-    return torch.cat([value.flatten() for value in load_file(result.adapter / "adapter_model.safetensors").values()])
-
-
-def recorded(run, step=1, phase="train"):
-    with Store() as store:
-        return RunLog(store, run).steps(), read_episodes(store, run, phase, step)
 
 
 def test_a_run_learns_and_its_adapter_is_standard_peft(quick, tiny_model):
@@ -133,7 +118,7 @@ def test_a_stall_needs_three_idle_steps_and_twelve_idle_groups():
 
 def test_a_sampler_with_stale_weights_stops_the_run_before_it_learns_from_them(quick, monkeypatch):
     # The sampler keeps the keys and values of the old weights.
-    monkeypatch.setattr(LocalSampler, "publish", lambda self, version, _: setattr(self, "_version", version))
+    monkeypatch.setattr(LocalSampler, "_fresh_decoder", functools.cache(LocalSampler._fresh_decoder))
     with pytest.raises(envhub.EnvhubError, match="was not applied") as caught:
         quick(steps=5, run="stale", learning_rate=0.05)
     assert list(recorded("stale")[0]) == [1] and "Step 1 is saved" in caught.value.__notes__[0]
@@ -149,7 +134,7 @@ def test_other_ways_to_run_take_their_steps(quick, settings):
 
 
 def test_a_resumed_run_ends_with_an_unbroken_runs_weights(quick):
-    same = {"concurrency": 1, "entropy_weight": 0.01}
+    same = {"entropy_weight": 0.01, "split": "test"}
     unbroken = quick(steps=4, **same)
     quick(steps=2, run="broken", **same)
     resumed = train(Vowels, run="broken", resume=True, steps=4, progress=False)

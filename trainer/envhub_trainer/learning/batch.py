@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -24,16 +25,18 @@ class Chunk:
     """Where those sampled tokens stand among the batch's."""
     temperature: float
 
-    @property
+    @cached_property
     def size(self) -> int:
-        pairs = zip([(), *self.sequences], self.sequences, strict=False)
-        return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in pairs)
+        return _tree_size(self.sequences)
 
 
 class Batch:
     """The sampled tokens of all episodes in one flat order, which is the order of every tensor here."""
 
-    def __init__(self, episodes: Sequence[Sequence[Tokens]], network: Network, token_budget: int) -> None:
+    def __init__(
+        self, episodes: Sequence[Sequence[Tokens]], network: Network, token_budget: int, hands: int = 1
+    ) -> None:
+        """Chunks are made smaller if `hands` processes would otherwise not all have one."""
         self._network = network
         calls = [call for episode in episodes for call in episode]
         owners = [index for index, episode in enumerate(episodes) for call in episode for _ in call.sampled]
@@ -43,14 +46,19 @@ class Batch:
         self.sampler_logprobs = torch.tensor(
             [value for call in calls for value in call.logprobs], device=network.device
         )
-        sequences = [_inputs(call) for call in calls]
+        sequences = [inputs(call) for call in calls]
         starts = [0, *accumulate(len(call.sampled) for call in calls)]
         self.chunks: list[Chunk] = []
         # A node has one distribution, so calls at different temperatures cannot share a tree.
         for temperature in sorted({call.temperature for call in calls}):
             alike = [index for index, call in enumerate(calls) if call.temperature == temperature]
-            inputs = [sequences[index] for index in alike]
-            for places in pack(inputs, token_budget) if network.takes_trees else rows(inputs):
+            own = [sequences[index] for index in alike]
+            budget = (
+                token_budget
+                if hands == 1
+                else min(token_budget, _tree_size(sorted(own)) // hands + max(map(len, own)) // 2)
+            )
+            for places in pack(own, budget) if network.takes_trees else rows(own):
                 group = [alike[place] for place in places]
                 tokens = self.episode.new_tensor([at for index in group for at in range(*starts[index : index + 2])])
                 counts = [len(calls[index].sampled) for index in group]
@@ -68,11 +76,11 @@ class Batch:
         scores = states.new_zeros((len(targets), 2), dtype=torch.float32)
         for start in range(0, len(states), step):
             here = ((row_of >= start) & (row_of < start + step)).nonzero()[:, 0]
-            inputs = (logits, states[start : start + step], row_of[here] - start, targets[here], chunk.temperature)
+            given = (logits, states[start : start + step], row_of[here] - start, targets[here], chunk.temperature)
             if recompute:
-                part = checkpoint(_score, *inputs, entropy_gradient, use_reentrant=False)
+                part = checkpoint(_score, *given, entropy_gradient, use_reentrant=False)
             else:
-                part = _score(*inputs, entropy_gradient)
+                part = _score(*given, entropy_gradient)
             scores = scores.index_copy(0, here, part)
         return scores[:, 0], scores[:, 1]
 
@@ -86,11 +94,16 @@ def _score(
     return torch.stack([logprobs[row_of, targets], entropy[row_of]], dim=1)
 
 
-def _inputs(call: Tokens) -> tuple[int, ...]:
+def _tree_size(ordered: Sequence[tuple[int, ...]]) -> int:
+    pairs = zip([(), *ordered], ordered, strict=False)
+    return sum(len(sequence) - shared_length(previous, sequence) for previous, sequence in pairs)
+
+
+def inputs(call: Tokens) -> tuple[int, ...]:
     return call.prompt + call.sampled[:-1]
 
 
 def _flat_size(episode: Sequence[Tokens]) -> int:
     """What a trainer without trees would run: one row an episode, and another wherever its history was rewritten."""
-    sequences = [_inputs(call) for call in episode]
+    sequences = [inputs(call) for call in episode]
     return sum(len(sequences[row[0]]) for row in rows(sequences))

@@ -1,16 +1,25 @@
-"""One update of the LoRA."""
+"""One update of the LoRA. The local sampler may run meanwhile, until the weights change."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from envhub.errors import EnvhubError
 from envhub.sdk.trajectory import Tokens
-from envhub_trainer.learning.batch import Batch
-from envhub_trainer.learning.losses import Loss, LossInput, kl_to_base, total_loss
+from envhub_trainer.learning.batch import Batch, Chunk, inputs
+from envhub_trainer.learning.losses import LOSSES, Loss, LossInput, kl_to_base, total_loss
+from envhub_trainer.learning.team import Team
+from envhub_trainer.model.hardware import free_unused_memory, is_out_of_memory
 from envhub_trainer.model.network import Network
+
+_ROUNDING = 1e-4
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,65 +38,55 @@ class Objective:
     entropy_weight: float = 0.0
 
 
+class NotFinite(EnvhubError):
+    """The step was not applied."""
+
+
+@dataclass
+class _NoRoom(Exception):
+    chunk: Chunk
+
+
 class Learner:
-    def __init__(self, network: Network, token_budget: int, from_base: bool = True) -> None:
+    def __init__(self, network: Network, token_budget: int, from_base: bool = True, team: Team | None = None) -> None:
         """The KL term pulls towards the base model, or else towards the LoRA as it is now."""
-        self.network, self._token_budget = network, token_budget
-        self.optimizer = torch.optim.AdamW(network.parameters().values(), betas=(0.9, 0.99), weight_decay=0.0)
-        self._start = None if from_base else [value.detach().clone() for value in network.parameters().values()]
+        self.network, self.token_budget, self._team = network, token_budget, team or Team()
+        self._lora = list(network.parameters().values())
+        self.optimizer = torch.optim.AdamW(self._lora, betas=(0.9, 0.99), weight_decay=0.0)
+        self._team.spread(self._lora)
+        self._start = None if from_base else [value.detach().clone() for value in self._lora]
 
     def backward(self, goal: Objective, examples: Sequence[Example], version: int) -> dict[str, float]:
-        """Compute the gradient, and return statistics. `version` is that of the weights now."""
-        entropy_weight = goal.entropy_weight
-        batch = Batch([example.calls for example in examples], self.network, self._token_budget)
-        advantages = batch.sampler_logprobs.new_tensor([example.advantage for example in examples])[batch.episode]
+        """Compute the gradient, and return statistics, which have no `loss` if no episode fitted in memory.
 
-        def record(logprobs: Tensor) -> LossInput:
-            sizes = len(examples), goal.max_tokens, goal.clip_low, goal.clip_high
-            return LossInput(logprobs, batch.sampler_logprobs, advantages, batch.episode, *sizes)
+        `version` is that of the weights now.
+        """
+        # A user's loss may be a lambda, which cannot be sent. Every process has its own copy.
+        sent = vars(goal) if goal.loss in LOSSES.values() else vars(goal) | {"loss": None}
+        self._together("backward", sent, examples, version)
 
-        with self.network.lock:
-            self.optimizer.zero_grad()
-            base = None
-            if goal.kl_weight:
-                with self.network.with_lora_as(self._start):
-                    base = self._logprobs(batch)
-            # The loss always sees the whole batch, with one chunk live and the others constant. Their values
-            # matter to the live chunk's gradient only if the loss couples tokens, and then they are computed first.
-            coupled = not goal.loss.tokenwise and len(batch.chunks) > 1
-            logprobs = self._logprobs(batch) if coupled else batch.sampler_logprobs
-            entropy = torch.zeros_like(logprobs)
-            for chunk in batch.chunks:
-                live, live_entropy = batch.score(chunk, entropy_gradient=bool(entropy_weight))
-                logprobs = logprobs.index_copy(0, chunk.tokens, live)
-                entropy = entropy.index_copy(0, chunk.tokens, live_entropy)
-                loss = total_loss(goal.loss, record(logprobs), entropy, entropy_weight, base, goal.kl_weight)
-                loss.backward()
-                logprobs, entropy = logprobs.detach(), entropy.detach()
-        statistics = {"loss": loss.item(), "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
-        (pull,) = torch.autograd.grad(goal.loss.terms(record(logprobs.requires_grad_())).sum(), logprobs)
-        statistics["clip_fraction"] = ((pull == 0) & (advantages != 0)).float().mean().item()
-        if base is not None:
-            statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
-        return statistics | _gaps(batch, logprobs, version)
+        def attempt(batch: Batch, kept: list[int]) -> dict[str, float]:
+            return self._gradient(goal, batch, [examples[index].advantage for index in kept], version)
+
+        return self._in_memory([example.calls for example in examples], attempt)
 
     def imitate(self, conversations: Sequence[Sequence[Tokens]]) -> dict[str, float]:
         """Compute the gradient of the replies' mean negative log-likelihood, and return statistics."""
-        batch, total = Batch(conversations, self.network, self._token_budget), 0.0
-        with self.network.lock:
-            self.optimizer.zero_grad()
-            for chunk in batch.chunks:
-                loss = -batch.score(chunk)[0].sum() / len(batch.targets)
-                loss.backward()
-                total += loss.item()
-        return {"loss": total, "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+
+        def attempt(batch: Batch, _: list[int]) -> dict[str, float]:
+            logprobs, _entropy = self._through(batch, lambda _, live, __: -live.sum() / len(batch.targets))
+            return {"loss": -logprobs.mean().item(), "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+
+        if "loss" not in (statistics := self._in_memory(conversations, attempt)):
+            raise EnvhubError("No conversation of this batch fits in memory. Lower max_context, to leave them out.")
+        return statistics
 
     def step(self, learning_rate: float, max_grad_norm: float) -> float:
         """Apply the gradient, and return its norm before clipping."""
-        with self.network.lock:
-            norm = torch.nn.utils.clip_grad_norm_(self.network.parameters().values(), max_grad_norm)
+        with self.network.exclusive():
+            norm = torch.nn.utils.clip_grad_norm_(self._lora, max_grad_norm)
             if not norm.isfinite():
-                raise EnvhubError("The gradient is not finite, so it was not applied. Lower the learning rate.")
+                raise NotFinite("The gradient is not finite, so it was not applied. Lower the learning rate.")
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate
             self.optimizer.step()
@@ -96,16 +95,101 @@ class Learner:
 
     def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
         """The gaps to the sampler alone, for a step that has nothing to learn from."""
-        batch = Batch([calls], self.network, self._token_budget)
-        with self.network.lock:
-            return _gaps(batch, self._logprobs(batch), version)
+        self._together("compare", calls, version)
+        return self._in_memory([calls], lambda batch, _: _gaps(batch, self._through(batch)[0], version))
 
-    @torch.no_grad()
-    def _logprobs(self, batch: Batch) -> Tensor:
-        logprobs = torch.empty_like(batch.sampler_logprobs)
-        for chunk in batch.chunks:
-            logprobs[chunk.tokens] = batch.score(chunk)[0]
-        return logprobs
+    def logprobs(self, ids: Sequence[int], base: bool = False) -> list[float]:
+        """Of each token after the first, with the LoRA or without."""
+        self._together("logprobs", ids, base)
+        with self.network.exclusive(), self.network.with_lora_as(None) if base else nullcontext():
+            return self.network.logprobs(ids)
+
+    def _together(self, *order: Any) -> None:
+        self._team.order(*order)
+        self._team.spread(self._lora)
+
+    def _in_memory(
+        self, episodes: Sequence[Sequence[Tokens]], attempt: Callable[[Batch, list[int]], dict[str, float]]
+    ) -> dict[str, float]:
+        """Out of memory, halve the budget for good. If one sequence alone is too much, leave out those as long."""
+        kept, statistics = list(range(len(episodes))), dict[str, float]()
+        while kept:
+            self.optimizer.zero_grad()
+            try:
+                batch = Batch([episodes[index] for index in kept], self.network, self.token_budget, self._team.size)
+                statistics = attempt(batch, kept)
+                break
+            except _NoRoom as full:
+                size, longest = full.chunk.size, max(map(len, full.chunk.sequences))
+            free_unused_memory()
+            if size > longest:
+                self.token_budget = min(self.token_budget, size) // 2
+                log.warning("Out of memory. The token budget is now %d.", self.token_budget)
+            else:
+                kept = [index for index in kept if all(len(inputs(call)) < size for call in episodes[index])]
+        return statistics | ({"too_long": len(episodes) - len(kept)} if len(kept) < len(episodes) else {})
+
+    def _gradient(self, goal: Objective, batch: Batch, by_episode: list[float], version: int) -> dict[str, float]:
+        sampled, base = batch.sampler_logprobs, None
+        advantages = sampled.new_tensor(by_episode)[batch.episode]
+
+        def record(logprobs: Tensor) -> LossInput:
+            # Rounding depends on what else was being sampled. Left in the ratios, it would make runs unrepeatable.
+            theirs = torch.where((logprobs - sampled).abs() < _ROUNDING, logprobs.detach(), sampled)
+            sizes = len(by_episode), goal.max_tokens, goal.clip_low, goal.clip_high
+            return LossInput(logprobs, theirs, advantages, batch.episode, *sizes)
+
+        def whole(logprobs: Tensor, entropy: Tensor) -> Tensor:
+            return total_loss(goal.loss, record(logprobs), entropy, goal.entropy_weight, base, goal.kl_weight)
+
+        def with_live(at: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            return whole(others.index_copy(0, at, logprobs), torch.zeros_like(others).index_copy(0, at, entropy))
+
+        if goal.kl_weight:
+            with self.network.exclusive(), self.network.with_lora_as(self._start):
+                base = self._through(batch)[0]
+        # The loss always sees the whole batch, with one chunk live and the others constant. Their values matter to
+        # the live chunk's gradient only if the loss couples tokens, and then they are computed first.
+        others = self._through(batch)[0] if not goal.loss.tokenwise and len(batch.chunks) > 1 else sampled
+        logprobs, entropy = self._through(batch, with_live, bool(goal.entropy_weight))
+        tokens = {"flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
+        statistics = {"loss": whole(logprobs, entropy).item(), **tokens} | _gaps(batch, logprobs, version)
+        if base is not None:
+            statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
+        (pull,) = torch.autograd.grad(goal.loss.terms(record(logprobs.requires_grad_())).sum(), logprobs)
+        return statistics | {"clip_fraction": ((pull == 0) & (advantages != 0)).float().mean().item()}
+
+    def _through(
+        self, batch: Batch, loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None, of_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probability and the entropy at every sampled token.
+
+        With a `loss`, which takes a chunk's places and those two, its gradient is accumulated too.
+        """
+        scores, failed = batch.sampler_logprobs.new_zeros((2, len(batch.targets))), None
+        for chunk, counts in self._team.share(batch.chunks, self.network.is_sharded):
+            try:
+                with torch.set_grad_enabled(loss is not None):
+                    live = torch.stack(batch.score(chunk, of_entropy))
+                    if loss:
+                        (loss(chunk.tokens, live[0], live[1]) * counts).backward()
+            except (RuntimeError, MemoryError) as error:
+                if (
+                    not is_out_of_memory(error) or self.network.is_sharded
+                ):  # Shards cannot skip a pass and stay in step.
+                    raise
+                failed = next(index for index, one in enumerate(batch.chunks) if one is chunk)
+                break
+            if counts:
+                scores[:, chunk.tokens] = live.detach()
+        if failures := [index for index in self._team.gather(failed) if index is not None]:
+            raise _NoRoom(batch.chunks[failures[0]])
+        self._team.add_up([scores])
+        if loss and self._team.size > 1:
+            for parameter in self._lora:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            self._team.add_up(parameter.grad for parameter in self._lora if parameter.grad is not None)
+        return scores[0], scores[1]
 
 
 def _gaps(batch: Batch, logprobs: Tensor, version: int) -> dict[str, float]:

@@ -1,24 +1,28 @@
 """Attention over a token tree, plugged into transformers' attention interface.
 
 Queries go in blocks, and each block sees only the keys that are ancestors of its tokens. So no mask spans the whole
-tree, and unrelated branches cost each other little.
+tree, and unrelated branches cost each other little. Over long sequences the blocks' masks would still add up to a dense
+one, so there each is built, used and dropped, and again in the backward pass.
 """
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from envhub_trainer.tokens.tree import Branch, TokenTree
 
 IMPLEMENTATION = "envhub_tree"
 _BLOCK = 256
+_MASK_ENTRIES_KEPT = 1 << 23
 
 
 class Unsupported(Exception):
@@ -54,22 +58,22 @@ class NodeCache:
 
 @dataclass
 class _Block:
-    queries: slice
     keys: Tensor | slice
-    related: Tensor  # [queries, keys]: the key is on the path of the query's branch
+    related: Tensor  # [branches, keys]: the key is on that branch's path
+    branch: Tensor  # [queries]
     query_depths: Tensor  # [queries, 1]
     key_depths: Tensor  # [keys]
     _masks: dict[int | None, Tensor] = field(default_factory=dict)
 
-    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, and built once for all layers: given booleans, each layer would keep a float copy of its own."""
-        if window not in self._masks:
-            distance = self.query_depths - self.key_depths
-            visible = self.related & (distance >= 0)
-            if window is not None:
-                visible &= distance < window
-            self._masks[window] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return self._masks[window]
+    def mask(self, window: int | None, dtype: torch.dtype, keep: bool) -> Tensor:
+        """Additive, so that all layers can share it: given booleans, each would keep a float copy of its own."""
+        if window in self._masks:
+            return self._masks[window]
+        visible = self.related[self.branch] & (self.key_depths <= self.query_depths)
+        if window is not None:
+            visible &= self.key_depths > self.query_depths - window
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        return self._masks.setdefault(window, mask) if keep else mask
 
 
 class Layout:
@@ -86,6 +90,7 @@ class Layout:
         paths = [np.asarray(branch.path) for branch in branches]
         owners = np.repeat(np.arange(len(branches)), [branch.fresh for branch in branches])
         self.blocks = [self._block(paths, owners, first, device) for first in range(0, len(owners), _BLOCK)]
+        self.is_long = _BLOCK * sum(len(block.key_depths) for block in self.blocks) > _MASK_ENTRIES_KEPT
 
     def _block(self, paths: list[Any], owners: Any, first: int, device: torch.device) -> _Block:
         owners = owners[first : first + _BLOCK]
@@ -99,9 +104,9 @@ class Layout:
             related[row, columns], depths[columns] = True, np.arange(len(path))
         consecutive = keys[-1] - keys[0] + 1 == len(keys)
         return _Block(
-            queries,
             slice(int(keys[0]), int(keys[-1]) + 1) if consecutive else torch.as_tensor(keys, device=device),
-            torch.as_tensor(related[owners - owners[0]], device=device),
+            torch.as_tensor(related, device=device),
+            torch.as_tensor(owners - owners[0], device=device),
             self.positions[0, queries, None],
             torch.as_tensor(depths, device=device),
         )
@@ -122,12 +127,16 @@ def _tree_attention(
     if envhub_layout.cache is not None:
         key = envhub_layout.cache.write(("key", id(module)), envhub_layout.start, key)
         value = envhub_layout.cache.write(("value", id(module)), envhub_layout.start, value)
-    window = _window(module, options)
-    outputs = []
-    for block in envhub_layout.blocks:
-        keys, values = (_select(tensor, block.keys) for tensor in (key, value))
-        mask = block.mask(window, query.dtype)
-        outputs.append(_attend(query[:, :, block.queries], keys, values, mask, scaling, options.get("softcap")))
+    window, is_long = _window(module, options), envhub_layout.is_long
+
+    def attend(block: _Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = _select(key, block.keys), _select(value, block.keys)
+        mask = block.mask(window, query.dtype, keep=not is_long)
+        return _attend(query, keys, values, mask, scaling, options.get("softcap"))
+
+    run = partial(checkpoint, attend, use_reentrant=False) if is_long and torch.is_grad_enabled() else attend
+    queries = query.split(_BLOCK, dim=2)
+    outputs = [run(block, part, key, value) for block, part in zip(envhub_layout.blocks, queries, strict=True)]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 

@@ -1,5 +1,7 @@
 """What this machine can train."""
 
+import gc
+
 import torch
 
 from envhub.errors import InputError
@@ -34,3 +36,16 @@ def free_memory(device: torch.device) -> int | None:
 def pick_model(free_bytes: int | None, dtype: str) -> str:
     gibibytes = (free_bytes or 0) / 2**30 / (2 if dtype == "float32" else 1)
     return next((model for needed, model in _MODELS_BY_MEMORY if gibibytes >= needed), SMALLEST_MODEL)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has an exception for it. On a CPU and on MPS, only the message tells."""
+    said = str(error).lower()
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in said or "allocate memory" in said
+    )
+
+
+def free_unused_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

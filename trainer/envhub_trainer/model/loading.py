@@ -2,30 +2,55 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
-from envhub.errors import InputError, redact
+from envhub.errors import InputError, missing_extra, redact
 from envhub_trainer.model.network import Network
 from envhub_trainer.tokens.renderer import Renderer
 
 
-def load(name: str, device: torch.device, dtype: str, template: Mapping[str, Any]) -> tuple[Any, Renderer]:
+def load(
+    name: str, device: torch.device, dtype: str, template: Mapping[str, Any], quantize: bool = False
+) -> tuple[Any, Renderer]:
     """The base model, and the renderer for its chat template with the options `template`."""
+    _require_whole_model(name)
+    options: dict[str, Any] = {"dtype": getattr(torch, dtype), "trust_remote_code": False}
+    if quantize:
+        if not find_spec("bitsandbytes"):
+            raise missing_extra("A 4-bit base", "4bit")
+        four_bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": options["dtype"]}
+        options |= {"quantization_config": BitsAndBytesConfig(**four_bits), "device_map": {"": device}}
+    with _quietly(name):
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+    ends = model.generation_config.eos_token_id
+    renderer = Renderer(load_tokenizer(name), template, [ends] if isinstance(ends, int) else ends or ())
+    return model if quantize else model.to(device), renderer
+
+
+def load_tokenizer(name: str) -> Any:
+    with _quietly(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def skeleton(name: str) -> Any:
+    """The model's modules with no weights. Only its config is downloaded."""
+    _require_whole_model(name)
+    with _quietly(name), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, trust_remote_code=False))
+
+
+def _require_whole_model(name: str) -> None:
     if Path(name, "adapter_config.json").exists():
         raise InputError(f"{name} holds a LoRA adapter, not a whole model. To start from a run, give --model run:NAME.")
     if Path(name).is_dir() and not Path(name, "config.json").exists():
         raise InputError(f"Cannot load the model {name!r}: that folder has no config.json.")
-    with _quietly(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), trust_remote_code=False)
-    ends = model.generation_config.eos_token_id
-    return model.to(device), Renderer(tokenizer, template, [ends] if isinstance(ends, int) else ends or ())
 
 
 def with_lora(model: Any, rank: int, alpha: float, seed: int, tree: bool = True) -> Network:

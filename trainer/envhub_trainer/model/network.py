@@ -21,7 +21,7 @@ Logits = Callable[[Tensor], Tensor]
 
 
 class Network:
-    """`model` may be a PEFT model. The local sampler and the learner use the same one, and take turns by `lock`."""
+    """`model` may be a PEFT model. The local sampler and the learner use the same one."""
 
     def __init__(self, model: Any, tree: bool = True) -> None:
         self.model = model.eval()
@@ -31,6 +31,10 @@ class Network:
         self.dtype: torch.dtype = self.base.get_input_embeddings().weight.dtype
         self.max_context = _usable_context(self.config)
         self.lock = threading.RLock()
+        self.unclaimed = threading.Event()
+        """Clear while someone waits for `exclusive`, so that a busy sampler lets go of the lock."""
+        self.unclaimed.set()
+        self.is_sharded = False
         self.takes_trees = tree and self._switch_to_trees()
         if tree and not self.takes_trees:
             log.warning(
@@ -41,6 +45,38 @@ class Network:
     def parameters(self) -> dict[str, Tensor]:
         """The LoRA's."""
         return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """For changing the weights. It waits until no reply is half drawn."""
+        self.unclaimed.clear()
+        try:
+            with self.lock:
+                self.unclaimed.set()
+                yield
+        finally:
+            self.unclaimed.set()
+
+    def move_base(self, device: torch.device) -> None:
+        """The frozen weights alone, to lend their memory to vLLM and to take it back."""
+        for name, parameter in self.model.named_parameters():
+            if "lora_" not in name:
+                parameter.data = parameter.data.to(device)
+
+    def shard(self, device: torch.device, processes: int) -> None:
+        """Spread the layers' frozen weights over all processes, with FSDP. The LoRA is small, and stays whole."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        layers = [layer for layer in self.base.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        frozen = {parameter for layer in layers for parameter in layer.parameters() if not parameter.requires_grad}
+        whole = set(self.model.parameters()) - frozen
+        for tensor in (*whole, *self.model.buffers()):
+            tensor.data = tensor.data.to(device)
+        mesh = init_device_mesh(device.type, (processes,))
+        for module in (*layers, self.base.base_model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+        self.device, self.is_sharded = device, True
 
     @contextmanager
     def with_lora_as(self, values: Sequence[Tensor] | None) -> Iterator[None]:
@@ -100,10 +136,9 @@ class Network:
     @torch.no_grad()
     def logprobs(self, ids: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first, at temperature 1."""
-        with self.lock:
-            states, _, logits = self.forward([tuple(ids[:-1])], [len(ids) - 1])
-            targets = torch.tensor(ids[1:], device=self.device)
-            return logits(states).log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
+        states, _, logits = self.forward([tuple(ids[:-1])], [len(ids) - 1])
+        targets = torch.tensor(ids[1:], device=self.device)
+        return logits(states).log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
 
     @torch.no_grad()
     def _switch_to_trees(self) -> bool:

@@ -1,32 +1,51 @@
 """Putting a run's model together on this machine."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from envhub.errors import InputError
 from envhub.store.runs import run_folder
 from envhub_trainer.learning.learner import Learner
-from envhub_trainer.model import hardware
+from envhub_trainer.learning.team import Team
 from envhub_trainer.model.loading import load, with_lora
 from envhub_trainer.model.network import Network
 from envhub_trainer.runs.checkpoints import Checkpoints
-from envhub_trainer.runs.config import ModelConfig, RunConfig, TrainConfig, model_name
+from envhub_trainer.runs.config import ModelConfig, RunConfig, TrainConfig
 from envhub_trainer.runs.local_student import LocalStudent
 from envhub_trainer.runs.opening import OpenRun
+from envhub_trainer.runs.planning import Plan, make_plan
 from envhub_trainer.runs.position import Position
 from envhub_trainer.runs.rig import Rig
+from envhub_trainer.runs.servers import started_servers
+from envhub_trainer.sampling.alternation import Alternation
 from envhub_trainer.sampling.local import LocalSampler
+from envhub_trainer.sampling.replica import Replica
+from envhub_trainer.sampling.sampler import HALF_PRECISION_GAP
 from envhub_trainer.sampling.vllm import PROBE_TEXT, VllmSampler
-from envhub_trainer.sampling.vllm_client import VllmClient
 from envhub_trainer.tokens.renderer import Renderer
+
+
+@dataclass(frozen=True)
+class Parts:
+    renderer: Renderer
+    learner: Learner
+    sampler: LocalSampler | VllmSampler
 
 
 @contextmanager
 def assembled(
-    run: OpenRun[RunConfig], client: VllmClient | None = None, notes: Mapping[str, Any] | None = None
+    run: OpenRun[RunConfig],
+    given: Sequence[Replica] = (),
+    notes: Mapping[str, Any] | None = None,
+    team: Team | None = None,
 ) -> Iterator[tuple[Rig, LocalStudent]]:
-    """`notes` are stored with the run's settings."""
+    """`given` are the user's vLLM servers. `notes` are stored with the run's settings."""
     config, name = run.config, run.record.name
     checkpoints = Checkpoints(run_folder(name), config.keep_checkpoints)
     position = checkpoints.latest() if config.resume else Position()
@@ -34,45 +53,71 @@ def assembled(
         raise InputError(f"The run {name!r} is already at step {position.step}. Ask for more with --steps.")
     if run.origin:
         checkpoints.keep_origin(run.origin.folder)
-    model, renderer, network = load_network(config, client, run.progress.say)
-    with closing(sampler_for(network, renderer, client)) as sampler:
-        if warm := run.origin or run.earlier.get("origin"):
-            checkpoints.restore_origin(network)
-        learner = Learner(network, token_budget(config, network), from_base=not warm)
+    plan = make_plan(config, given[0].client.base_source if given else None)
+    warm = checkpoints.restore_origin if run.origin or run.earlier.get("origin") else None
+    with loaded(config, plan, given, run_folder(name), run.progress.say, warm, team) as parts:
+        learner = parts.learner
         folder = checkpoints.restore(position, learner) if config.resume else checkpoints.save(position, learner)
-        student = LocalStudent(model, config, renderer, sampler, learner, checkpoints)
-        with Rig(run, student, position).running(notes or {}, f" --vllm-url {client.url}" if client else "") as rig:
-            sampler.publish(position.step, folder)
+        student = LocalStudent(plan.model, config, parts.renderer, parts.sampler, learner, checkpoints)
+        facts = {"trained_in": plan.dtype, **(notes or {})}
+        with Rig(run, student, position, plan.max_lag).running(facts, _chosen_anew(config)) as rig:
+            parts.sampler.publish(position.step, folder)
             yield rig, student
 
 
-def load_network(
-    config: ModelConfig, client: VllmClient | None, say: Callable[[str], None]
-) -> tuple[str, Renderer, Network]:
-    device = hardware.pick_device(config.device)
-    dtype = hardware.pick_dtype(config.dtype, device)
-    on_gpu = device.type == "cuda"
-    name = model_for(config, client)
-    say(f"Loading {name} ({device}, {dtype}), sampling {f'on {client.url}' if client else 'locally'}")
-    model, renderer = load(name, device, dtype, config.template)
+@contextmanager
+def loaded(
+    config: ModelConfig,
+    plan: Plan,
+    given: Sequence[Replica],
+    logs: Path,
+    say: Callable[[str], None],
+    warm: Callable[[Network], None] | None = None,
+    team: Team | None = None,
+) -> Iterator[Parts]:
+    """`warm` gives the LoRA its first weights."""
+    with ExitStack() as stack:
+        replicas = stack.enter_context(started_servers(plan, config, logs, say)) if plan.placement.slots else given
+        if plan.placement.alternate:
+            replicas[0].client.sleep()
+        where = f"on {', '.join(one.client.url for one in replicas)}" if replicas else "locally"
+        shared = f", in {plan.processes} processes" if plan.processes > 1 else ""
+        say(f"Loading {plan.model} ({plan.device}, {config.quantize or plan.dtype}{shared}), sampling {where}")
+        if team:
+            own = ModelConfig(**{key: getattr(config, key) for key in ModelConfig.model_fields})
+            team.order("load", own, plan, warm is None)
+        renderer, network = load_network(config, plan)
+        if warm:
+            warm(network)
+        learner = Learner(network, plan.token_budget, warm is None, team)
+        sampler: LocalSampler | VllmSampler
+        if replicas:
+            alternation = Alternation(replicas[0], network) if plan.placement.alternate else None
+            probe, quantized = renderer.codec.encode(PROBE_TEXT), bool(config.quantize)
+            sampler = VllmSampler(replicas, learner.logprobs, probe, network.max_context, alternation, quantized)
+        else:
+            sampler = LocalSampler(network, renderer.codec.decode)
+            if config.quantize:  # Its kernels round differently for one token and for many.
+                sampler.gap_limit = HALF_PRECISION_GAP
+        yield Parts(renderer, learner, stack.enter_context(closing(sampler)))
+
+
+def load_network(config: ModelConfig, plan: Plan) -> tuple[Renderer, Network]:
+    device = torch.device(plan.device)
+    first = torch.device("cpu") if plan.fsdp else device
+    model, renderer = load(plan.model, first, plan.dtype, config.template, bool(config.quantize))
     network = with_lora(model, config.lora_rank, config.lora_alpha or 2 * config.lora_rank, config.seed, config.tree)
-    if on_gpu if config.checkpoint_activations is None else config.checkpoint_activations:
+    if plan.checkpoint_activations:
         network.checkpoint_activations()
-    return name, renderer, network
+    if plan.fsdp:
+        network.shard(device, plan.processes)
+    return renderer, network
 
 
-def model_for(config: ModelConfig, client: VllmClient | None) -> str:
-    if named := config.model or (client and client.base_source):
-        return model_name(named)
-    device = hardware.pick_device(config.device)
-    return hardware.pick_model(hardware.free_memory(device), hardware.pick_dtype(config.dtype, device))
-
-
-def sampler_for(network: Network, renderer: Renderer, client: VllmClient | None) -> LocalSampler | VllmSampler:
-    if client:
-        return VllmSampler(client, network, renderer.codec.encode(PROBE_TEXT))
-    return LocalSampler(network, renderer.codec.decode)
-
-
-def token_budget(config: ModelConfig, network: Network) -> int:
-    return config.token_budget or (8192 if network.device.type == "cuda" else 1024)
+def _chosen_anew(config: RunConfig) -> str:
+    """The flags that resuming needs again."""
+    words = ["--ray", config.ray] if config.ray else []
+    if isinstance(config, TrainConfig):
+        words += [word for url in config.vllm_url for word in ("--vllm-url", url)]
+        words += ["--backend", config.backend] if config.backend else []
+    return f" {shlex.join(words)}" if words else ""

@@ -3,18 +3,24 @@
 Each is written under another name and then renamed, so any folder that exists is whole.
 """
 
+import os
 import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from peft import set_peft_model_state_dict
-from safetensors.torch import load_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from envhub.errors import EnvhubError, describe
 from envhub.store.runs import checkpoints_in
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.model.network import Network
 from envhub_trainer.runs.position import ADAPTER_FILES, Position, damaged
+
+_RANDOM = "random.safetensors"
 
 
 class Checkpoints:
@@ -25,18 +31,21 @@ class Checkpoints:
         return self._root / f"step-{step:08}"
 
     def save(self, position: Position, learner: Learner) -> Path:
-        staged = _emptied(self._root / "partial")
-        # "auto" would ask the Hub about the base model at every step.
-        learner.network.model.save_pretrained(staged, save_embedding_layers=False)
-        (staged / "README.md").unlink(missing_ok=True)
-        torch.save(learner.optimizer.state_dict(), staged / "optimizer.pt")
-        position.write(staged)
-        _replace(staged, self.folder(position.step))
+        with _staging(self._root / "partial", self.folder(position.step)) as staged:
+            # "auto" would ask the Hub about the base model at every step.
+            learner.network.model.save_pretrained(staged, save_embedding_layers=False)
+            (staged / "README.md").unlink(missing_ok=True)
+            with (staged / "optimizer.pt").open("wb") as file:  # Given a path, torch hides why a write failed.
+                torch.save(learner.optimizer.state_dict(), file)
+            # envhub's own seeds derive from the step. This is for a loss that draws numbers.
+            save_file({"torch": torch.get_rng_state()}, staged / _RANDOM)
+            position.write(staged)
         return self.folder(position.step)
 
-    def prune(self) -> None:
-        for folder in self._saved()[: -self._keep]:
-            shutil.rmtree(folder.rename(_emptied(self._root / "partial") / "old").parent)
+    def prune(self, spared: Collection[int | None] = ()) -> None:
+        for step, folder in list(checkpoints_in(self._run).items())[: -self._keep]:
+            if step not in spared:
+                shutil.rmtree(folder.rename(_emptied(self._root / "partial") / "old").parent)
 
     def latest(self) -> Position:
         if not (saved := self._saved()):
@@ -48,6 +57,8 @@ class Checkpoints:
         try:
             set_peft_model_state_dict(learner.network.model, load_file(folder / "adapter_model.safetensors"))
             learner.optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
+            if (folder / _RANDOM).exists():
+                torch.set_rng_state(load_file(folder / _RANDOM)["torch"])
         except Exception as error:  # safetensors, pickle and torch each raise their own kinds.
             raise damaged(folder, error) from error
         return folder
@@ -72,19 +83,40 @@ class Checkpoints:
 
 
 def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
-    staged = _emptied(folder.with_suffix(".partial"))
-    for name in ADAPTER_FILES:
-        shutil.copyfile(checkpoint / name, staged / name)
-    _replace(staged, folder)
+    with _staging(folder.with_suffix(".partial"), folder) as staged:
+        for name in ADAPTER_FILES:
+            shutil.copyfile(checkpoint / name, staged / name)
     return folder
+
+
+@contextmanager
+def _staging(staged: Path, folder: Path) -> Iterator[Path]:
+    try:
+        yield _emptied(staged)
+        for path in (*staged.iterdir(), staged):
+            _flush(path)
+    except (OSError, SafetensorError, RuntimeError) as error:
+        shutil.rmtree(staged, ignore_errors=True)
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise EnvhubError(f"Cannot write {folder}. If the disk is full, free some space. {describe(cause)}") from error
+    if folder.exists():
+        folder.rename(_emptied(staged.with_suffix(".old")) / "old")
+    staged.rename(folder)
+    _flush(folder.parent)
+    shutil.rmtree(staged.with_suffix(".old"), ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut can keep the rename and lose the files' contents."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _emptied(folder: Path) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder
-
-
-def _replace(staged: Path, folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    staged.rename(folder)

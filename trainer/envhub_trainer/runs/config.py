@@ -1,6 +1,7 @@
 """A run's settings, and how their sources combine."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -29,9 +30,51 @@ class ModelConfig(BaseModel):
 
     device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:[0-9]{1,2})?)$")
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Literal["4bit"] | None = None
     token_budget: int | None = Field(default=None, ge=1)
     tree: bool = True
     checkpoint_activations: bool | None = None
+
+
+class SamplingConfig(BaseModel):
+    """Where replies are drawn, in a run or in a server."""
+
+    model_config = ModelConfig.model_config
+
+    backend: Literal["local", "vllm"] | None = None
+    vllm_url: tuple[str, ...] = Field(default=(), max_length=256)
+    vllm_command: str | None = Field(default=None, pattern=r"\S")
+    vllm_args: str = ""
+    vllm_timeout: float = Field(default=600.0, gt=0, le=86_400)
+    alternate: bool | None = None
+
+    @field_validator("vllm_url", mode="before")
+    @classmethod
+    def _one_or_several(cls, urls: Any) -> Any:
+        return (urls,) if isinstance(urls, str) else urls or ()
+
+    @field_validator("vllm_url")
+    @classmethod
+    def _plain_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(plain_url, urls)))
+
+    @field_validator("vllm_args", "vllm_command")
+    @classmethod
+    def _no_secret_or_address(cls, text: str | None) -> str | None:
+        for word in shlex.split(text or ""):
+            if (flag := word.partition("=")[0].replace("_", "-")) in ("--api-key", "--hf-token"):
+                raise ValueError(f"settings are stored, so give {flag} as VLLM_API_KEY or HF_TOKEN")
+            if flag in ("--host", "--port"):
+                raise ValueError(f"envhub chooses {flag}. For an address of your own, start vLLM and give --vllm-url")
+        return text
+
+    @model_validator(mode="after")
+    def _one_sampler(self) -> Self:
+        if self.backend == "local" and self.vllm_url:
+            raise ValueError("the local backend takes no vllm_url. Leave one of them out")
+        if self.alternate and (self.backend == "local" or len(self.vllm_url) > 1):
+            raise ValueError("alternate is for a learner that shares its GPU with one vLLM")
+        return self
 
 
 class RunConfig(ModelConfig):
@@ -40,7 +83,7 @@ class RunConfig(ModelConfig):
     method: ClassVar[str]
     command: ClassVar[str]
     fixed: ClassVar[tuple[str, ...]] = (
-        *("env", "seed", "model", "template", "lora_rank", "lora_alpha"),
+        *("env", "seed", "model", "template", "lora_rank", "lora_alpha", "quantize"),
         *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
     )
     """What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
@@ -57,6 +100,9 @@ class RunConfig(ModelConfig):
     eval_every: int = Field(default=0, ge=0)
 
     concurrency: int = Field(default=256, ge=1, le=4096)
+    env_timeout: float = Field(default=600.0, gt=0, le=1e6)
+    ray: str | None = Field(default=None, min_length=1)
+    ray_workers: int | None = Field(default=None, ge=1, le=4096)
     keep_checkpoints: int = Field(default=2, ge=1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
@@ -92,7 +138,7 @@ class UpdateConfig(BaseModel):
         return loss if isinstance(loss, str) else f"custom:{getattr(loss, '__name__', type(loss).__name__)}"
 
 
-class TrainConfig(RunConfig, UpdateConfig):
+class TrainConfig(RunConfig, UpdateConfig, SamplingConfig):
     """docs/training.md explains each setting."""
 
     method = "grpo"
@@ -108,19 +154,24 @@ class TrainConfig(RunConfig, UpdateConfig):
     judge: RankingJudge | None = None
     judge_weight: float = Field(default=1.0, gt=0, le=1)
 
-    backend: Literal["local", "vllm"] | None = None
-    vllm_url: str | None = None
+    max_lag: int | None = Field(default=None, ge=0, le=64)
+    spare_groups: int | None = Field(default=None, ge=0, le=65_536)
+    patience: int = Field(default=50, ge=1)
+    max_error_rate: float = Field(default=0.5, ge=0, le=1)
+    eval_every: int = Field(default=50, ge=0)
+
+    fsdp: bool | None = None
     server: str | None = None
 
-    @field_validator("vllm_url", "server")
+    @field_validator("server")
     @classmethod
     def _plain_url(cls, url: str | None) -> str | None:
         return url and plain_url(url)
 
     @model_validator(mode="after")
     def _one_backend(self) -> Self:
-        if self.backend == "local" and self.vllm_url:
-            raise ValueError("the local backend takes no vllm_url. Leave one of them out")
+        if self.alternate and self.max_lag:
+            raise ValueError("a learner and a sampler that alternate cannot overlap. Leave out max_lag")
         if self.server and (self.vllm_url or self.backend):
             raise ValueError("with a server, it is the server that samples. Leave out backend and vllm_url")
         return self

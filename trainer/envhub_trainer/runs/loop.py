@@ -1,63 +1,57 @@
 """The GRPO loop."""
 
-import logging
 import time
-from typing import Any
+from contextlib import closing
+from dataclasses import asdict
 
 from envhub.hub.loading import Environment
-from envhub.rollout.plans import training_groups
+from envhub.ranking import JudgeReport
 from envhub_trainer.runs.config import TrainConfig
-from envhub_trainer.runs.groups import Scoring, judge_report, rollout_metrics
-from envhub_trainer.runs.position import Position
+from envhub_trainer.runs.groups import judge_report, rollout_metrics
 from envhub_trainer.runs.result import TrainResult
 from envhub_trainer.runs.rig import Rig
-from envhub_trainer.runs.stalls import diagnose
-
-log = logging.getLogger(__name__)
+from envhub_trainer.runs.signals import uninterrupted
+from envhub_trainer.runs.supply import Supply
+from envhub_trainer.runs.vitals import Vitals
 
 
 class Training:
     def __init__(self, env: Environment, config: TrainConfig, rig: Rig) -> None:
         self.env, self.config, self.rig = env, config, rig
-        self._scoring = Scoring(env, config)
-        self._history = list(rig.run.record.steps().values())
-        self._told_of_stall = False
+        self._vitals = Vitals(config, rig.run.record.steps().values())
 
     def run(self) -> TrainResult:
         config, rig = self.config, self.rig
         rig.announce(f"{config.steps} steps of {config.groups} x {config.group_size} episodes")
         rig.evaluate_if_due(config.steps)
-        for step in range(rig.position.step + 1, config.steps + 1):
-            self._step(step)
-            rig.evaluate_if_due(config.steps)
+        with closing(Supply(self.env, config, rig)) as supply:
+            for step in range(rig.position.step + 1, config.steps + 1):
+                self._step(step, supply)
+                rig.evaluate_if_due(config.steps)
         return self._result()
 
-    def _step(self, step: int) -> None:
+    def _step(self, step: int, supply: Supply) -> None:
         config, rig, started = self.config, self.rig, time.perf_counter()
         rig.run.progress.begin_step(step, config.steps)
-        drawn = rig.position.tasks_drawn
-        plan = training_groups(self.env.tasks, config.seed, step, drawn, config.groups, config.group_size)
-        trajectories = rig.play(self.env, [one for group in plan for one in group], config.temperature, "sampling")
-        timing = {"sampling_seconds": time.perf_counter() - started}
-        with rig.run.progress.activity("scoring"):
-            played, judged = self._scoring.score(trajectories)
-        rig.check_errors(trajectories)
-        with rig.run.progress.activity("learning"):
-            learned = rig.student.learn(config, played, rig.position.step)
-        timing["seconds"] = time.perf_counter() - started
-        metrics = rollout_metrics(self.env, played) | judged | learned | timing
-        rig.commit(Position(step, drawn + config.groups), config.steps, metrics, played)
-        self._watch_for_stall(metrics)
-
-    def _watch_for_stall(self, metrics: dict[str, Any]) -> None:
-        self._history.append(metrics)
-        if not self._told_of_stall and (stall := diagnose(self._history)):
-            self._told_of_stall = True
-            log.warning("%s", stall)
+        with rig.run.progress.activity("sampling groups", config.groups) as advance:
+            harvest = supply.take(step, advance)
+        played = [one for number, group in enumerate(harvest.groups) for one in group.played(number)]
+        error = rig.check([one.trajectory for one in played])
+        metrics = rollout_metrics(self.env, played) | {"stale_groups": harvest.stale}
+        metrics["sampling_seconds"] = time.perf_counter() - started
+        verdicts = sum((group.verdicts for group in harvest.groups), JudgeReport())
+        if config.judge:
+            metrics["judge"] = asdict(verdicts) | {"problem": None}
+        with uninterrupted():
+            with rig.run.progress.activity("learning"):
+                metrics |= rig.student.learn(config, played, rig.position.step)
+            metrics["seconds"] = time.perf_counter() - started
+            rig.commit(supply.position(step), config.steps, metrics, played)
+        self._vitals.check(metrics, verdicts, error)
 
     def _result(self) -> TrainResult:
-        held_out, history = self.rig.run.record.held_out(), self._history
-        stall = diagnose(history)
+        held_out, history = self.rig.run.record.held_out(), self.rig.run.record.steps().values()
+        stall = self._vitals.stall
         if history and not stall and not any(metrics["trained_groups"] for metrics in history):
             stall = "Every group had equal rewards, so the adapter has not changed."
         return TrainResult(
@@ -67,4 +61,5 @@ class Training:
             logprob_gap=max((one["logprob_gap"] for one in history if "logprob_gap" in one), default=None),
             judge=judge_report(history),
             warnings=[stall] if stall else [],
+            best_step=self.rig.best_step,
         )

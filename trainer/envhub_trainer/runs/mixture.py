@@ -12,7 +12,7 @@ import gymnasium
 from envhub.errors import InputError, did_you_mean
 from envhub.hub.loading import Environment, EnvSource, environment, name_of
 from envhub.rollout.plans import held_out_episodes
-from envhub.rollout.runner import Episode
+from envhub.rollout.runner import EnvFactory, Episode
 from envhub.rollout.summary import Summary, summarize
 from envhub.sdk.messages import as_observation
 from envhub.sdk.tasks import Split, Task
@@ -56,7 +56,7 @@ def environment_for(sources: Sources, config: RunConfig) -> Environment:
     return Mixture(
         name="+".join(names),
         version="+".join(str(part.version) for part in parts.values()),
-        make=partial(_Switch, parts),
+        make=switching(parts),
         tasks=_MixedTasks(parts, shares),
         recommended=_agreed([part.recommended for part in parts.values()]),
         players=[],
@@ -66,6 +66,10 @@ def environment_for(sources: Sources, config: RunConfig) -> Environment:
         parts=parts,
         shares=shares,
     )
+
+
+def switching(parts: Mapping[str, Environment]) -> EnvFactory:
+    return partial(_Switch, parts)
 
 
 def references(env: Environment | None) -> list[str]:
@@ -80,6 +84,12 @@ def held_out_plan(env: Environment, split: Split, count: int) -> list[Episode]:
         return held_out_episodes(env.tasks, split, count)
     plans = {name: held_out_episodes(part.tasks, split, count) for name, part in env.parts.items()}
     return [replace(episode, task=f"{name}/{episode.task}") for name, plan in plans.items() for episode in plan]
+
+
+def can_repeat(env: Environment, task: str) -> bool:
+    """Whether the stream will ever give this task again. A game's seeds come once."""
+    own = env.parts[task.partition("/")[0]] if isinstance(env, Mixture) else env
+    return own.tasks.count("train") is not None
 
 
 def summary_of(env: Environment, trajectories: Sequence[Trajectory]) -> Summary:

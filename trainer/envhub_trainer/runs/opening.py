@@ -15,12 +15,14 @@ from envhub.hub.loading import Environment
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, claim_run, list_runs, run_folder
 from envhub.validation import validate
+from envhub_trainer.runs.arena import Arena, arena_for
 from envhub_trainer.runs.config import RunConfig, TrainConfig, layered, normalized
 from envhub_trainer.runs.extras import require_training
 from envhub_trainer.runs.mixture import Sources, environment_for
 from envhub_trainer.runs.origin import Origin, find_origin
 from envhub_trainer.runs.progress import Progress
 from envhub_trainer.runs.resuming import resumed, run_to_resume
+from envhub_trainer.runs.signals import terminable
 from envhub_trainer.runs.trackers import Trackers
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
@@ -28,7 +30,7 @@ ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class OpenRun(Generic[Config]):
+class Resolved(Generic[Config]):
     config: Config
     env: Environment | None
     subject: str
@@ -37,10 +39,16 @@ class OpenRun(Generic[Config]):
     """The checkpoint that a new run starts from."""
     earlier: Mapping[str, Any]
     """The stored settings of a run that resumes."""
+
+
+@dataclass(frozen=True)
+class OpenRun(Resolved[Config]):
     store: Store
     record: RunLog
     progress: Progress
     trackers: Trackers
+    arena: Arena | None
+    """None with no environment."""
 
 
 def given_settings(kind: type[RunConfig], config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,37 +61,46 @@ def given_settings(kind: type[RunConfig], config: ConfigSource, settings: Mappin
     return layered(in_file, settings)
 
 
+def resolve(kind: type[Config], source: Sources | None, given: dict[str, Any], store: Store) -> Resolved[Config]:
+    """What a run would be. It changes nothing."""
+    asked = validate(kind, given, "Training settings")
+    origin, stored = None, {}
+    if asked.resume:
+        earlier = run_to_resume(store, source, asked)
+        env, config = resumed(kind, earlier, source, given)
+        name, subject, stored = earlier.name, earlier.env, earlier.config
+    else:
+        env = None if source is None else environment_for(source, asked)
+        origin = find_origin(store, asked)
+        layers = _recommended(kind, env), origin.inherited if origin else {}, given
+        subject = env.name if env else Path(given["data"]).name
+        full = layered(*layers, {"model": origin.base} if origin else {})
+        config = validate(kind, full, f"Settings that {subject} recommends")
+        name = asked.run or _unused_name(store, subject if kind is TrainConfig else f"{subject}-{kind.method}")
+    if env:
+        env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
+    return Resolved(config.model_copy(update={"run": run_folder(name).name}), env, subject, origin, stored)
+
+
 @contextmanager
 def open_run(
     kind: type[Config], source: Sources | None, given: dict[str, Any], progress: bool
 ) -> Iterator[OpenRun[Config]]:
-    asked = validate(kind, given, "Training settings")
-    env = environment_for(source, asked) if source is not None and not asked.resume else None
     with ExitStack() as stack:
+        stack.enter_context(terminable())
         store = stack.enter_context(Store())
-        origin, stored = None, {}
-        if asked.resume:
-            earlier = run_to_resume(store, source, asked)
-            env, config = resumed(kind, earlier, source, given)
-            name, subject, stored = earlier.name, earlier.env, earlier.config
-        else:
-            origin = find_origin(store, asked)
-            layers = _recommended(kind, env), origin.inherited if origin else {}, given
-            subject = env.name if env else Path(given["data"]).name
-            full = layered(*layers, {"model": origin.base} if origin else {})
-            config = validate(kind, full, f"Settings that {subject} recommends")
-            name = asked.run or _unused_name(store, subject if kind is TrainConfig else f"{subject}-{kind.method}")
+        run = resolve(kind, source, given, store)
+        config, name = run.config, str(run.config.run)
         stack.enter_context(claim_run(name))
-        if not asked.resume and name.lower() in (run.name.lower() for run in list_runs(store)):
+        if not config.resume and name.lower() in (other.name.lower() for other in list_runs(store)):
             raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
-        if env:
-            env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
         if not getattr(config, "server", None):
             require_training()
         trackers = stack.enter_context(closing(Trackers(config.track, name)))
         shown = stack.enter_context(Progress(enabled=progress))
-        named = config.model_copy(update={"run": name})
-        yield OpenRun(named, env, subject, origin, stored, store, RunLog(store, name), shown, trackers)
+        arena = stack.enter_context(arena_for(run.env, config, shown.say)) if run.env else None
+        record = RunLog(store, name)
+        yield OpenRun(**vars(run), store=store, record=record, progress=shown, trackers=trackers, arena=arena)
 
 
 def _recommended(kind: type[RunConfig], env: Environment | None) -> dict[str, Any]:

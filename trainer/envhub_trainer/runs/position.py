@@ -1,7 +1,7 @@
 """A checkpoint's place in its run."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from envhub.errors import EnvhubError, describe, newer_format
@@ -16,6 +16,8 @@ class Position:
 
     step: int = 0
     tasks_drawn: int = 0
+    solved: dict[str, int] = field(default_factory=dict)
+    """The curriculum's memory."""
 
     def write(self, checkpoint: Path) -> None:
         (checkpoint / "position.json").write_text(json.dumps({"format": FORMAT, **asdict(self)}))

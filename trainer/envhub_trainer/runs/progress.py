@@ -3,7 +3,8 @@
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 from rich import progress as bars
@@ -11,6 +12,8 @@ from rich.console import Console
 
 from envhub.rollout.summary import Summary
 from envhub.terminal import printable
+
+_TROUBLES = ("errors", "truncated", "stale_groups", "too_long", "not_finite")
 
 
 class Progress:
@@ -46,9 +49,13 @@ class Progress:
         self._bars.start()  # Not before, so that a model's download can draw its own bars.
         task = self._bars.add_task(label, total=total, eta="")
         try:
-            yield lambda: self._bars.advance(task)
+            yield partial(self._advance, task)
         finally:
             self._bars.remove_task(task)
+
+    def _advance(self, task: bars.TaskID) -> None:
+        with suppress(KeyError):  # Another thread may report just after the activity's end.
+            self._bars.advance(task)
 
     def begin_step(self, step: int, steps: int) -> None:
         if self._steps is None:
@@ -73,7 +80,7 @@ def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
         f"reward {metrics['reward']:+.2f}",
         f"entropy {metrics['entropy']:.2f}",
         f"groups {metrics['trained_groups']}/{metrics['groups']}",
-        f"gap {metrics.get('logprob_gap', 0):.0e}",
-        *(f"{name} {metrics[name]}" for name in ("errors", "truncated") if metrics[name]),
+        *([f"gap {metrics['logprob_gap']:.0e}"] if "logprob_gap" in metrics else []),
+        *(f"{name} {metrics[name]}" for name in _TROUBLES if metrics.get(name)),
         *([f"unranked {dropped}"] if (dropped := metrics.get("judge", {}).get("dropped")) else []),
     ]

@@ -16,7 +16,7 @@ from envhub.rollout.endpoint_policy import EndpointPolicy
 from envhub.sdk.awaiting import wait_for
 from envhub.sdk.endpoint import Endpoint
 from envhub.store.episodes import Played
-from envhub.store.runs import run_folder
+from envhub.store.runs import checkpoints_in, run_folder
 from envhub_trainer.runs.config import ModelConfig, TrainConfig, UpdateConfig
 from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.position import ADAPTER_FILES, Position
@@ -33,7 +33,7 @@ class RemoteStudent:
     endpoint: Endpoint
     folder: Path
 
-    def policy(self, temperature: float) -> EndpointPolicy:
+    def policy(self, temperature: float, lane: int = 0) -> EndpointPolicy:
         return EndpointPolicy(self.endpoint.chat, {"temperature": temperature, "max_tokens": self.config.max_tokens})
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
@@ -46,22 +46,27 @@ class RemoteStudent:
             "scale_advantages": False
         }
         [step] = wait_for(self.remote.train(groups, **settings))["steps"]
-        return {name: step[name] for name in (*_FIGURES, "logprob_gap", "mean_logprob_gap") if name in step}
+        return {name: step[name] for name in (*_FIGURES, "logprob_gap", "mean_logprob_gap", "too_long") if name in step}
 
     def save(self, position: Position) -> None:
         """The server has the checkpoint."""
+
+    def publish(self, position: Position, best: int | None) -> None:
         wait_for(self.remote.prune(self.config.keep_checkpoints))
 
-    def export(self, position: Position) -> Path:
+    def preserve(self, position: Position) -> None:
         staged, checkpoint = self.folder / "partial", self.folder / "checkpoints" / f"step-{position.step:08}"
         position.write(wait_for(self.remote.download(staged)))
-        shutil.copytree(
-            staged, self.folder / "adapter", ignore=lambda _, names: set(names) - {*ADAPTER_FILES}, dirs_exist_ok=True
-        )
         shutil.rmtree(checkpoint, ignore_errors=True)
         checkpoint.parent.mkdir(exist_ok=True)
         staged.rename(checkpoint)
-        return self.folder / "adapter"
+
+    def export(self, position: Position) -> Path:
+        self.preserve(position)
+        (adapter := self.folder / "adapter").mkdir(exist_ok=True)
+        for name in ADAPTER_FILES:
+            shutil.copyfile(checkpoints_in(self.folder)[position.step] / name, adapter / name)
+        return adapter
 
 
 def _scored(one: Played) -> Trajectory:
@@ -92,4 +97,4 @@ def on_server(run: OpenRun[TrainConfig], given: Collection[str]) -> Iterator[Rig
         run.progress.say(f"Training {name}, a LoRA on {about['base_model']}, at {config.server}")
         student = RemoteStudent(about["base_model"], config, remote, endpoint, run_folder(run.record.name))
         notes = {"server_model": name} | {key: about[key] for key in ("lora_rank", "lora_alpha", "template")}
-        yield stack.enter_context(Rig(run, student, position).running(notes))
+        yield stack.enter_context(Rig(run, student, position, config.max_lag or 0).running(notes))

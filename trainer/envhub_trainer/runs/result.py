@@ -31,6 +31,8 @@ class TrainResult(RunResult):
     """The largest between sampler and learner, on any token of any step."""
     judge: JudgeReport | None
     warnings: list[str]
+    best_step: int | None = None
+    """The step whose checkpoint scored highest on `val`."""
 
 
 @dataclass(frozen=True)

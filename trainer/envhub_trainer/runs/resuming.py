@@ -14,7 +14,7 @@ from envhub_trainer.runs.mixture import Sources, environment_for
 
 Config = TypeVar("Config", bound=RunConfig)
 
-_CHOSEN_ANEW = {"backend", "vllm_url"}
+_CHOSEN_ANEW = {"backend", "vllm_url", "ray"}
 
 
 def run_to_resume(store: Store, source: Sources | None, asked: RunConfig) -> Run:

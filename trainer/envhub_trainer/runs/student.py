@@ -15,13 +15,20 @@ class Student(Protocol):
     def model(self) -> str:
         """The base model."""
 
-    def policy(self, temperature: float) -> Policy: ...
+    def policy(self, temperature: float, lane: int = 0) -> Policy:
+        """Episodes of one `lane` sample on one server, and so share its prefix cache."""
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
         """Take one GRPO step on the episodes that have an advantage, and return its figures."""
 
     def save(self, position: Position) -> None:
-        """Commit the step, and sample from its weights."""
+        """Commit the step."""
+
+    def publish(self, position: Position, best: int | None) -> None:
+        """Sample from the step's weights, and drop old checkpoints other than that of the step `best`."""
+
+    def preserve(self, position: Position) -> None:
+        """Make sure that the run's own folder has the current checkpoint."""
 
     def export(self, position: Position) -> Path:
         """The run's adapter folder, brought up to date."""

@@ -13,7 +13,7 @@ from envhub.errors import EnvhubError
 from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP
 
 _FLOAT32_NOISE = 1e-3
-_MOST_NOISE = 0.2
+_MOST_NOISE, _MOST_4BIT_NOISE = 0.2, 1.0
 _NOISE_MARGIN = 4
 
 
@@ -22,9 +22,9 @@ class WrongWeights(EnvhubError):
 
 
 class Agreement:
-    def __init__(self, served: Sequence[float], learned: Sequence[float]) -> None:
+    def __init__(self, served: Sequence[float], learned: Sequence[float], quantized: bool = False) -> None:
         self.noise = _distance(served, learned)
-        if not self.noise <= _MOST_NOISE:
+        if not self.noise <= (_MOST_4BIT_NOISE if quantized else _MOST_NOISE):
             raise WrongWeights(
                 f"The server's base model is not the learner's: their log-probabilities differ by {self.noise:.2f} on "
                 "average. Serve the model that --model names, unquantized."

@@ -4,16 +4,18 @@ import queue
 import random
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from envhub.errors import EnvhubError
+from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
-from envhub_trainer.model.hardware import free_memory
+from envhub_trainer.model.hardware import free_memory, is_out_of_memory
 from envhub_trainer.model.network import Network
 from envhub_trainer.sampling.decoding import Decoder, FlatDecoder, TreeDecoder
 from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP, Decode, Request
@@ -40,7 +42,7 @@ class LocalSampler:
         self.gap_limit = FLOAT32_GAP if network.dtype == torch.float32 else HALF_PRECISION_GAP
         self._network, self._decode = network, decode
         self._cache_tokens = cache_tokens or _tokens_that_fit(network)
-        self._version = 0
+        self._version, self._most_jobs = 0, _MOST_JOBS
         self.decoder = self._fresh_decoder()
         self._arrivals: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._closed = False
@@ -56,8 +58,20 @@ class LocalSampler:
         return job.result.result()
 
     def publish(self, version: int, adapter: Path) -> None:
-        with self._network.lock:
+        with self.changing_to(version):
+            pass
+
+    def learners_turn(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @contextmanager
+    def changing_to(self, version: int) -> Iterator[None]:
+        with self._network.exclusive():
+            yield
             self._version, self.decoder = version, self._fresh_decoder()
+
+    def versions_in_use(self) -> set[int]:
+        return set()
 
     def close(self) -> None:
         with self._closing:
@@ -74,23 +88,38 @@ class LocalSampler:
 
     def _serve(self) -> None:
         waiting: deque[_Job] = deque()
+        unclaimed = self._network.unclaimed
         while not self._closed:
-            self._collect(waiting, timeout=None)
+            self._collect(waiting, timeout=0 if waiting else None)
             live: list[_Job] = []
+            unclaimed.wait()
             # Held until no reply is half drawn, so that each comes from one version of the weights.
             with self._network.lock, torch.no_grad():
                 try:
-                    while live or waiting:
+                    while live or (waiting and unclaimed.is_set()):
                         self._refuse_if_closed()
-                        self._admit(waiting, live)
+                        if not live or unclaimed.is_set():
+                            self._admit(waiting, live)
                         live = self._draw_next(live)
                         self._collect(waiting, timeout=0)
                 except Exception as error:
-                    self.decoder = self._fresh_decoder()
-                    for job in (*live, *waiting):
-                        if not job.result.done():
-                            job.result.set_exception(error)
-                    waiting.clear()
+                    self._recover(error, [job for job in live if not job.result.done()], waiting)
+        for job in waiting:
+            job.result.set_exception(EnvhubError("The sampler is closed."))
+
+    def _recover(self, error: Exception, live: list[_Job], waiting: deque[_Job]) -> None:
+        """Out of memory, go on with half as many replies at once. One that fails by itself is its episode's error."""
+        if not is_out_of_memory(error):
+            for job in (*live, *waiting):
+                job.result.set_exception(error)
+            waiting.clear()
+        elif len(live) > 1:
+            self._most_jobs, self._cache_tokens = len(live) // 2, max(1, self._cache_tokens // 2)
+            waiting.extendleft(_Job(job.request, random.Random(job.request.seed), job.result) for job in live)
+        else:
+            for job in live:
+                job.result.set_exception(InfrastructureError(f"{len(job.request.prompt)} tokens do not fit in memory."))
+        self.decoder = self._fresh_decoder()
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
@@ -109,11 +138,11 @@ class LocalSampler:
             pass
 
     def _admit(self, waiting: deque[_Job], live: list[_Job]) -> None:
-        while waiting and len(live) < _MOST_JOBS:
-            request = waiting[0].request
-            if not self.decoder.admit(waiting[0], request.prompt, request.max_tokens):
+        while waiting and len(live) < self._most_jobs:
+            live.append(job := waiting.popleft())  # First, since admitting it may be what runs out of memory.
+            if not self.decoder.admit(job, job.request.prompt, job.request.max_tokens):
+                waiting.appendleft(live.pop())
                 return
-            live.append(waiting.popleft())
 
     def _draw_next(self, live: list[_Job]) -> list[_Job]:
         """Draw one token for each job, and return those that go on."""

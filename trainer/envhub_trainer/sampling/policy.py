@@ -29,6 +29,7 @@ class ModelPolicy:
     temperature: float
     max_tokens: int
     max_context: int | None = None
+    lane: int = 0
 
     def __call__(self, turn: Turn) -> Call:
         try:
@@ -72,7 +73,7 @@ class ModelPolicy:
             raise ContextOverflow(f"The prompt has {len(prompt.ids)} tokens, and the context length is {context}.")
         limit = min(seen.max_tokens or self.max_tokens, self.max_tokens, context - len(prompt.ids))
         stop_ids = self.renderer.stop_ids
-        tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, seed, stop_ids, seen.stop))
+        tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, seed, stop_ids, seen.stop, self.lane))
         reply = self.renderer.reply(seen, prompt, tokens.sampled)
         cut_off = len(tokens.sampled) >= limit and tokens.sampled[-1] not in stop_ids
         return Call(seen, reply, tokens, Usage(len(tokens.prompt), len(tokens.sampled)), cut_off)

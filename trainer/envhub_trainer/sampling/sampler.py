@@ -1,6 +1,7 @@
 """The one interface to whatever draws tokens."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -22,6 +23,8 @@ class Request:
     seed: int
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    lane: int = 0
+    """Requests of one lane go to one server."""
 
 
 Decode = Callable[[list[int]], str]
@@ -37,5 +40,14 @@ class Sampler(Protocol):
 
     def publish(self, version: int, adapter: Path) -> None:
         """Sample from the learner's current weights from now on. They are also saved in the folder `adapter`."""
+
+    def learners_turn(self) -> AbstractContextManager[object]:
+        """The learner computes inside this, in case the two must take turns at one GPU."""
+
+    def changing_to(self, version: int) -> AbstractContextManager[object]:
+        """The learner changes its weights inside this, in case the sampler shares them."""
+
+    def versions_in_use(self) -> set[int]:
+        """Those whose folders it may still read."""
 
     def close(self) -> None: ...

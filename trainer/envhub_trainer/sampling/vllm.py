@@ -1,15 +1,19 @@
-"""Sampling from a vLLM server, with each step's LoRA hot-loaded and checked."""
+"""Sampling from vLLM servers, with each step's LoRA hot-loaded and checked."""
 
 import secrets
-from collections.abc import Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from envhub.errors import InfrastructureError
 from envhub.sdk.trajectory import Tokens
-from envhub_trainer.model.network import Network
-from envhub_trainer.sampling.agreement import Agreement
+from envhub_trainer.sampling.alternation import Alternation, Side
+from envhub_trainer.sampling.replica import Lora, Replica
 from envhub_trainer.sampling.sampler import Request
-from envhub_trainer.sampling.vllm_client import VllmClient, VllmError
+from envhub_trainer.sampling.vllm_client import Unreachable, VllmClient, VllmError
 
 PROBE_TEXT = (
     "The ferry left at 7:40 with twelve bicycles, a crate of lemons and one nervous goat. Mara counted the tickets "
@@ -18,60 +22,120 @@ PROBE_TEXT = (
 
 
 class VllmSampler:
-    def __init__(self, client: VllmClient, network: Network, probe: Sequence[int]) -> None:
-        self.max_context = min(client.max_context, network.max_context)
-        self._client, self._network = client, network
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        learned: Callable[[Sequence[int], bool], list[float]],
+        probe: Sequence[int],
+        max_context: int,
+        alternation: Alternation | None = None,
+        quantized: bool = False,
+    ) -> None:
+        """`learned` gives the learner's log-probabilities of a text, with its LoRA or for the base."""
+        self.max_context = min(max_context, *(replica.client.max_context for replica in replicas))
+        self._replicas, self._learned, self._alternation = replicas, learned, alternation
         self._probe = list(probe[: min(128, self.max_context - 1)])
-        self._loaded: list[str] = []
-        self._serving = client.base_name, 0
-        with network.model.disable_adapter():
-            self._agreement = Agreement(client.logprobs(client.base_name, self._probe), network.logprobs(self._probe))
-        self.gap_limit = self._agreement.gap_limit
+        self._published: list[Lora] = []
+        self._requests: Counter[str] = Counter()
+        self._counting = threading.Lock()
+        of_base = learned(self._probe, True)
+        with self._turn("sampler"):
+            self.gap_limit = max(replica.calibrate(self._probe, of_base, quantized) for replica in replicas)
 
     def sample(self, request: Request) -> Tokens:
-        return self.sample_from(*self._serving, request)
+        with self._counting:
+            lora = self._published[-1]
+            self._requests[lora.name] += 1
+        try:
+            return self.sample_from(lora, request)
+        finally:
+            with self._counting:
+                self._requests -= Counter([lora.name])
 
-    def sample_from(self, name: str, version: int, request: Request) -> Tokens:
-        choice = self._client.complete(
-            name,
-            list(request.prompt),
-            max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            seed=request.seed,
-            stop=list(request.stop),
-            stop_token_ids=sorted(request.stop_ids),
-            skip_special_tokens=False,
-        )
-        if choice.get("finish_reason") == "abort":
-            raise InfrastructureError("vLLM aborted the request.")
+    def sample_from(self, lora: Lora, request: Request) -> Tokens:
+        with self._turn("sampler"):
+            while True:
+                alive = [replica for replica in self._replicas if not replica.is_lost] or self._replicas
+                replica = alive[request.lane % len(alive)]
+                try:
+                    choice = replica.ask(partial(_complete, replica.client, lora.name, request), lora)
+                    break
+                except Unreachable:
+                    if not self._can_spare(replica):
+                        raise
         sampled, logprobs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
         if not sampled or not logprobs or len(sampled) != len(logprobs) or None in logprobs:
-            raise VllmError(f"vLLM at {self._client.url} gave no token ids with log-probabilities. Upgrade it.")
-        return Tokens(request.prompt, tuple(sampled), tuple(logprobs), version, request.temperature or 1.0)
+            raise VllmError(f"vLLM at {replica.client.url} gave no token ids with log-probabilities. Upgrade it.")
+        return Tokens(request.prompt, tuple(sampled), tuple(logprobs), lora.version, request.temperature or 1.0)
 
     def publish(self, version: int, adapter: Path) -> None:
-        self._serving = self.load(version, adapter), version
-        for name in self._loaded[:-1]:
-            self.unload(name)
+        lora = self.load(version, adapter)
+        with self._counting:
+            drained = [old for old in self._published if not self._requests[old.name]]
+            self._published = [*(old for old in self._published if old not in drained), lora]
+        for old in drained:
+            self.unload(old)
 
-    def load(self, version: int, adapter: Path) -> str:
-        """Load the weights that the learner holds now, which are saved in `adapter`. Returns their name."""
+    def load(self, version: int, adapter: Path) -> Lora:
+        """Load the weights that the learner holds now, which are saved in `adapter`."""
+        with self.learners_turn():
+            learned = self._learned(self._probe, False)
         # vLLM keys its prefix cache on the name, and a resumed run can reach the same step with other weights.
-        name = f"envhub-{version}-{secrets.token_hex(4)}"
-        self._loaded.append(name)
+        lora = Lora(f"envhub-{version}-{secrets.token_hex(4)}", version, adapter, learned)
         try:
-            self._client.load_adapter(name, adapter)
-            served = self._client.logprobs(name, self._probe)
-            self._agreement.check(version, served, self._network.logprobs(self._probe))
+            with self._turn("sampler"):
+                for replica in self._replicas:
+                    self._offer(replica, lora)
         except BaseException:
-            self.unload(name)
+            self.unload(lora)
             raise
-        return name
+        return lora
 
-    def unload(self, name: str) -> None:
-        self._loaded.remove(name)
-        self._client.unload_adapter(name)
+    def unload(self, lora: Lora) -> None:
+        for replica in self._replicas:
+            replica.unload(lora.name)
+
+    def learners_turn(self) -> AbstractContextManager[object]:
+        return self._turn("learner")
+
+    def changing_to(self, version: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def versions_in_use(self) -> set[int]:
+        return {lora.version for lora in self._published}
 
     def close(self) -> None:
-        for name in list(self._loaded):
-            self.unload(name)
+        for lora in self._published:
+            self.unload(lora)
+
+    def _turn(self, side: Side) -> AbstractContextManager[object]:
+        return self._alternation.turn(side) if self._alternation else nullcontext()
+
+    def _offer(self, replica: Replica, lora: Lora) -> None:
+        replica.look_again()
+        try:
+            if not replica.is_lost:
+                replica.ask(lambda: None, lora)
+        except Unreachable:
+            if not self._can_spare(replica):
+                raise
+
+    def _can_spare(self, replica: Replica) -> bool:
+        """Leave a server out until it is healthy again, unless it is the last."""
+        if not any(other is not replica and not other.is_lost for other in self._replicas):
+            return False
+        replica.is_lost = True
+        return True
+
+
+def _complete(client: VllmClient, model: str, request: Request) -> dict[str, Any]:
+    return client.complete(
+        model,
+        list(request.prompt),
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        seed=request.seed,
+        stop=list(request.stop),
+        stop_token_ids=sorted(request.stop_ids),
+        skip_special_tokens=False,
+    )

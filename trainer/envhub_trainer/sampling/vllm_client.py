@@ -20,6 +20,10 @@ class VllmError(EnvhubError):
         self.status = status
 
 
+class Unreachable(VllmError):
+    """The server is down, hung or broken. It may come back."""
+
+
 class VllmClient:
     def __init__(self, url: str, timeout: float = 600.0) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -53,6 +57,8 @@ class VllmClient:
         answer = self._json("POST", "/v1/completions", json=body)
         if not isinstance(answer, dict) or not answer.get("choices"):
             raise VllmError(f"vLLM at {self.url} answered with no choices.")
+        if answer["choices"][0].get("finish_reason") == "abort":
+            raise Unreachable(f"vLLM at {self.url} aborted a request.")
         return dict(answer["choices"][0])
 
     def logprobs(self, model: str, ids: list[int]) -> list[float]:
@@ -68,8 +74,8 @@ class VllmClient:
         try:
             self._send("POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)})
         except VllmError as error:
-            if error.status is None:
-                raise
+            if error.status is None or (error.status >= 500 and not self.is_healthy()):
+                raise Unreachable(str(error)) from error
             if "already been loaded" not in str(error):  # Names are unique, so that was this call's lost attempt.
                 raise VllmError(
                     f"{error}\nThe server needs --enable-lora, VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, a "
@@ -79,6 +85,20 @@ class VllmClient:
     def unload_adapter(self, name: str) -> None:
         with suppress(VllmError):  # A leftover adapter does no harm, and the server may be gone.
             self._send("POST", "/v1/unload_lora_adapter", json={"lora_name": name}, timeout=10)
+
+    def sleep(self) -> None:
+        """Move the weights to the host's memory, and give up the GPU's. Requests under way are aborted."""
+        self._send("POST", "/sleep", params={"level": 1})
+
+    def wake(self) -> None:
+        self._send("POST", "/wake_up")
+
+    def is_healthy(self) -> bool:
+        try:
+            self._send("GET", "/health", attempts=1, timeout=5)
+        except VllmError:
+            return False
+        return True
 
     def close(self) -> None:
         self._http.close()
@@ -96,11 +116,12 @@ class VllmClient:
             if attempts > 1 and not isinstance(error, httpx.TimeoutException):
                 return self._send(method, route, attempts - 1, **options)
             reason = redact(str(error)) or type(error).__name__
-            raise VllmError(f"Cannot reach vLLM at {self.url}: {reason}.\n{_START_HINT}") from error
+            raise Unreachable(f"Cannot reach vLLM at {self.url}: {reason}.\n{_START_HINT}") from error
         if response.status_code in (401, 403):
             raise VllmError(f"vLLM at {self.url} refused the key. Put its --api-key in VLLM_API_KEY.")
         if not response.is_success:
             text = " ".join(redact(response.text).split())[:400]
             status = response.status_code
-            raise VllmError(f"vLLM at {self.url} answered {status} to {route}: {text}", status)
+            kind = Unreachable if status >= 500 and route != "/v1/load_lora_adapter" else VllmError
+            raise kind(f"vLLM at {self.url} answered {status} to {route}: {text}", status)
         return response

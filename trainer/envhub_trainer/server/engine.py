@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from peft import set_peft_model_state_dict
 from safetensors.torch import load_file
@@ -14,11 +14,11 @@ from envhub_trainer.learning.learner import Learner
 from envhub_trainer.runs.checkpoints import Checkpoints
 from envhub_trainer.runs.position import ADAPTER_FILES, Position
 from envhub_trainer.sampling.local import LocalSampler
+from envhub_trainer.sampling.replica import Lora
 from envhub_trainer.sampling.sampler import Request
+from envhub_trainer.sampling.turns import Turnstile
 from envhub_trainer.sampling.vllm import VllmSampler
-from envhub_trainer.sampling.vllm_client import VllmError
 from envhub_trainer.server.models import Adapter
-from envhub_trainer.server.turns import Turnstile
 
 _KEPT_ON_VLLM = 8
 
@@ -28,13 +28,14 @@ class Engine:
         self._learner, self.sampler = learner, sampler
         self._turns, self._changing = Turnstile(), threading.Lock()
         self._worn: Adapter | None = None
-        self._on_vllm: dict[Adapter, str] = {}
+        self._on_vllm: dict[Adapter, Lora] = {}
         self._in_use: Counter[Adapter] = Counter()
         self._counting = threading.Lock()
 
     def sample(self, adapter: Adapter, request: Request) -> Tokens:
         if isinstance(self.sampler, VllmSampler):
-            return self._sample_on_vllm(self.sampler, adapter, request)
+            with self._served(self.sampler, adapter) as lora:
+                return self.sampler.sample_from(lora, replace(request, lane=hash(request.prompt)))
         with self._turns.turn(adapter):
             with self._changing:
                 if self._wear(adapter):
@@ -44,7 +45,7 @@ class Engine:
     @contextmanager
     def learning(self, adapter: Adapter) -> Iterator[Learner]:
         """The learner with that checkpoint's weights and optimizer. If the block ends well, the next step is saved."""
-        with self._turns.turn(object()):
+        with self._turns.turn(object()), self.sampler.learners_turn():
             self._worn = None
             checkpoints = Checkpoints(adapter.home, keep=1)
             checkpoints.restore(Position(adapter.step), self._learner)
@@ -59,31 +60,19 @@ class Engine:
         self._worn = adapter
         return True
 
-    def _sample_on_vllm(self, sampler: VllmSampler, adapter: Adapter, request: Request, again: bool = True) -> Tokens:
-        with self._served(sampler, adapter) as name:
-            try:
-                return sampler.sample_from(name, adapter.step, request)
-            except VllmError as error:
-                if error.status != 404 or not again:
-                    raise
-        with self._changing:  # vLLM has restarted, and lost the adapter.
-            if self._on_vllm.get(adapter) == name:
-                sampler.unload(self._on_vllm.pop(adapter))
-        return self._sample_on_vllm(sampler, adapter, request, again=False)
-
     @contextmanager
-    def _served(self, sampler: VllmSampler, adapter: Adapter) -> Iterator[str]:
+    def _served(self, sampler: VllmSampler, adapter: Adapter) -> Iterator[Lora]:
         """Only an adapter's first use waits for a turn, in which it is checked against the learner."""
         with self._counting:
             self._in_use[adapter] += 1
         try:
-            if (name := self._on_vllm.get(adapter)) is None:
+            if (lora := self._on_vllm.get(adapter)) is None:
                 with self._turns.turn(adapter), self._changing:
-                    if (name := self._on_vllm.get(adapter)) is None:
+                    if (lora := self._on_vllm.get(adapter)) is None:
                         self._wear(adapter)
-                        name = self._on_vllm[adapter] = sampler.load(adapter.step, adapter.folder)
+                        lora = self._on_vllm[adapter] = sampler.load(adapter.step, adapter.folder)
                         self._unload_idle(sampler)
-            yield name
+            yield lora
         finally:
             with self._counting:
                 self._in_use -= Counter([adapter])
@@ -91,8 +80,8 @@ class Engine:
     def _unload_idle(self, sampler: VllmSampler) -> None:
         with self._counting:
             idle = [self._on_vllm.pop(one) for one in list(self._on_vllm)[:-_KEPT_ON_VLLM] if not self._in_use[one]]
-        for name in idle:
-            sampler.unload(name)
+        for lora in idle:
+            sampler.unload(lora)
 
 
 @dataclass(frozen=True)

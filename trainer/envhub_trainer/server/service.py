@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from envhub.errors import InputError
 from envhub.evaluation.records import digest
 from envhub.home import home_folder
 from envhub.store.locks import claim
-from envhub_trainer.learning.learner import Learner
-from envhub_trainer.runs.assembly import load_network, model_for, sampler_for, token_budget
+from envhub_trainer.runs.assembly import loaded
 from envhub_trainer.runs.checkpoints import Checkpoints
+from envhub_trainer.runs.planning import make_plan
 from envhub_trainer.runs.position import Position
-from envhub_trainer.sampling.vllm_client import VllmClient
+from envhub_trainer.runs.servers import given_servers
 from envhub_trainer.server.completing import Completer
 from envhub_trainer.server.engine import Engine
 from envhub_trainer.server.jobs import Jobs
@@ -64,16 +64,17 @@ class Service:
 @contextmanager
 def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service]:
     with ExitStack() as stack:
-        client = stack.enter_context(closing(VllmClient(config.vllm_url))) if config.vllm_url else None
-        base = model_for(config, client)
+        given = stack.enter_context(given_servers(config))
+        served = given[0].client.base_source if given else None
+        base = make_plan(config, served).model
         state = config.state or f"{re.sub(r'[^A-Za-z0-9.]+', '-', Path(base).name)[:60]}-{digest(base)[:6]}"
         stack.enter_context(claim(f"server+{state}", f"Another server is using the state {state!r}. Stop it first."))
         folder = home_folder("server", state)
         ledger = stack.enter_context(Ledger(folder / "server.sqlite"))
         config = _as_before(config, base, ledger)
-        _, renderer, network = load_network(config, client, say)
-        sampler = stack.enter_context(closing(sampler_for(network, renderer, client)))
-        learner, models = Learner(network, token_budget(config, network)), Models(ledger, folder / "models")
+        parts = stack.enter_context(loaded(config, make_plan(config, served), given, folder, say))
+        renderer, learner, sampler = parts.renderer, parts.learner, parts.sampler
+        models = Models(ledger, folder / "models")
         Checkpoints(models.blank.home, keep=1).save(Position(), learner)
         models.remove_orphans()
         with ledger.transaction() as connection:

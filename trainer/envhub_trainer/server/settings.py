@@ -1,9 +1,8 @@
 """The server's settings and limits."""
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from envhub.validation import plain_url
-from envhub_trainer.runs.config import ModelConfig
+from envhub_trainer.runs.config import ModelConfig, SamplingConfig
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
 MAX_BODY_BYTES = 8 << 20
@@ -12,18 +11,12 @@ MAX_JOB_TOKENS = 50_000_000
 MAX_MODELS = 256
 
 
-class ServeConfig(ModelConfig):
+class ServeConfig(ModelConfig, SamplingConfig):
     """docs/server.md explains each setting."""
 
     state: str | None = Field(default=None, pattern=f"^{NAME}$")
-    vllm_url: str | None = None
     max_tokens: int = Field(default=1024, ge=1)
     max_lag: int = Field(default=8, ge=0)
     retention_hours: float = Field(default=24.0, gt=0)
     max_in_flight: int = Field(default=1024, ge=1, le=8192)
     max_queued_jobs: int = Field(default=64, ge=1)
-
-    @field_validator("vllm_url")
-    @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
-        return url and plain_url(url)

@@ -9,11 +9,13 @@ from envhub.errors import InputError
 from envhub.web.guards import is_loopback
 from envhub.web.ports import address, listen
 from envhub_trainer.runs.extras import require_training
+from envhub_trainer.runs.launching import require_one_process
 from envhub_trainer.server.keys import VARIABLE, read_keys
 from envhub_trainer.server.settings import ServeConfig
 
 
 def serve(config: ServeConfig, host: str, port: int, keys_file: Path | None, say: Callable[[str], None]) -> None:
+    require_one_process("The server")
     keys = read_keys(keys_file)
     if not keys and not is_loopback(host):
         raise InputError(f"Any address but this machine's own needs API keys. Give --keys FILE, or set {VARIABLE}.")

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from envhub.errors import InputError, did_you_mean
 from envhub.sdk.messages import Message, ToolCall, ToolSchema
 from envhub.sdk.trajectory import shared_length
+from envhub_trainer.tokens import portable
 from envhub_trainer.tokens.codec import Codec
 from envhub_trainer.tokens.parsing import Parser, library_parser, parse_bare, parse_tagged, write_tagged
 
@@ -87,6 +88,26 @@ class Template:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error
+
+    def as_jinja(self) -> str:
+        """`render`, with its options, as a chat template that needs no envhub."""
+        parts = [portable.assign(name, value, True) for name, value in self._options.items() if name.isidentifier()]
+        if self._empty_reply:
+            parts += [portable.assign("envhub_filler", self._empty_reply), portable.FILL_EMPTY_REPLIES]
+        if not self.native_tools:
+            guide = _TOOL_GUIDE.format(tools="\0").split("\0")
+            parts += [portable.assign("envhub_guide", guide), portable.TOOLS_AS_TEXT]
+        if not self._has_system or not self._allows_repeats:
+            roles = ["user"] if self._has_system else ["user", "system"]
+            parts += [portable.assign("envhub_as_user", roles), portable.JOIN_USERS]
+        own = self._tokenizer.get_chat_template(tools=[_TOOL.to_openai()] if self.native_tools else None)
+        # The prelude must not take the whitespace that the model's own template begins with.
+        return "".join(parts) + ('{{ "" }}' if parts else "") + str(own)
+
+    @property
+    def vllm_tool_parser(self) -> str | None:
+        """vLLM's name for the format of its tool calls, where it is one of the two common ones."""
+        return "hermes" if self.parse is parse_tagged else "llama3_json" if self.parse is parse_bare else None
 
     def _shows(self, messages: Sequence[Message], tools: Sequence[ToolSchema], text: str) -> bool:
         try:

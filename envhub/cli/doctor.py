@@ -1,0 +1,60 @@
+"""The `doctor` command, and how a plan reads."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import typer
+
+from envhub.cli.options import AsJson
+from envhub.cli.output import print_json, say
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Show what this machine has, and what `train` would do on it."""
+    from envhub_trainer.runs.survey import survey
+
+    found = survey()
+    if as_json:
+        print_json(found)
+    else:
+        gpus = [f"{gpu['name']} ({_size(gpu['free'])} of {_size(gpu['total'])} free)" for gpu in found["gpus"]]
+        _line("envhub", f"{found['envhub']}, on Python {found['python']}, {found['system']}")
+        _line("Packages", ", ".join(f"{name} {version or 'absent'}" for name, version in found["packages"].items()))
+        _line("Hardware", ", ".join([f"{found['cpus']} CPU cores", *(gpus or ["no CUDA GPU"])]))
+        _line("vLLM", shlex.join(found["vllm_command"] or ()) or "not found. ENVHUB_VLLM_COMMAND may name its venv")
+        if found["home"]:
+            _line("Home", f"{found['home']} ({_size(found['free_bytes'])} free)")
+        if found["plan"]:
+            say("\nWith no settings, `envhub train` would use:")
+            print_plan(found["plan"], found["memory"])
+        say("".join(f"\nProblem: {problem}" for problem in found["problems"]) or "\nNo problem found.")
+    if found["problems"]:
+        raise typer.Exit(1)
+
+
+def print_plan(plan: Mapping[str, Any], memory: Mapping[str, int]) -> None:
+    team = f", in {plan['processes']} processes ({'FSDP' if plan['fsdp'] else 'DDP'})" * (plan["processes"] > 1)
+    _line("Model", plan["model"])
+    _line("Learner", f"{plan['device']}, {plan['dtype']}, {plan['token_budget']:,} tokens a pass{team}")
+    samplers = [
+        f"vLLM, started on GPU {','.join(slot['gpus'])} with {slot['share']:.0%} of its memory"
+        if slot["gpus"]
+        else "vLLM, started on the CPU"
+        for slot in plan["placement"]["slots"]
+    ]
+    other = "vLLM, at the address given" if plan["backend"] == "vllm" else "local, on the learner's own weights"
+    _line(
+        "Sampler", "; ".join(samplers or [other]) + ", asleep while the learner works" * plan["placement"]["alternate"]
+    )
+    _line("Overlap", f"rollouts may be {plan['max_lag']} adapter version(s) behind" if plan["max_lag"] else "off")
+    parts = ", ".join(f"{name} {_size(size)}" for name, size in memory.items())
+    _line("Memory", f"an estimated {_size(sum(memory.values()))} for the learner: {parts}")
+
+
+def _line(label: str, text: str) -> None:
+    say(f"{label + ':':10}{text}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB"

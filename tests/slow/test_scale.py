@@ -1,0 +1,121 @@
+"""Several learner processes, and a Ray cluster, all on this machine's loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import envhub
+from endpoints import refusing
+from envhub_trainer import train
+from runs import recorded, weights
+from toys import Vowels
+
+pytestmark = pytest.mark.slow
+
+TESTS = Path(__file__).parents[1]
+SMALL = {"steps": 3, "groups": 3, "group_size": 4, "max_tokens": 6, "eval_tasks": 2, "learning_rate": 1e-3}
+# Ray's API server asks cloud metadata addresses where it is, even with usage statistics off. Nothing here needs it.
+HEAD = """
+import sys, ray, ray._private.node
+ray._private.node.Node.start_api_server = lambda *arguments, **options: None
+cluster = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
+print(cluster["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
+
+
+def torchrun(*command):
+    with refusing() as url:
+        where = ["--master-addr", "127.0.0.1", "--master-port", url.rpartition(":")[2]]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *where]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*launcher, *map(str, command)], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+def test_two_processes_make_the_update_of_one(small_model, small_vllm_url):
+    torchrun(TESTS / "team_member.py", small_model, small_vllm_url)
+    own = {"loss": lambda batch: -batch.logprobs * batch.advantages}
+    for run, more in [("ddp", {}), ("custom", own), ("fsdp", {"vllm_url": small_vllm_url})]:
+        alone = train(Vowels, model=small_model, progress=False, **SMALL, **more)
+        shared = train(Vowels, run=run, resume=True, progress=False, **more | {"fsdp": False})
+        torch.testing.assert_close(weights(shared), weights(alone), atol=1e-4, rtol=0)
+
+
+def test_the_command_under_torchrun_prints_one_result(tiny_model):
+    out = torchrun("-m", "envhub", "--", "train", "tic-tac-toe", "--model", tiny_model, "--steps", 1, "-n", 2, "--json")
+    assert json.loads(out)["steps"] == 1
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Its workers have a home and a working folder of their own."""
+    elsewhere = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patched:
+        for name, value in LOOPBACK_ONLY.items():
+            patched.setenv(name, value)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        variables = os.environ | {"ENVHUB_HOME": str(elsewhere / "home")}
+        with subprocess.Popen([sys.executable, "-c", HEAD], cwd=elsewhere, env=variables, **pipes) as head:
+            address = head.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            yield address, elsewhere / "home"
+
+
+GAME = """
+import os, pathlib, signal
+import envhub, letters
+
+class Game(envhub.Env):
+    class Config(envhub.Config):
+        greeting: str
+        fuse: str = ""
+
+    def start(self, task):
+        return pathlib.Path(self.config.greeting).read_text() + (envhub.data_folder("game") / "word").read_text()
+
+    def respond(self, message):
+        if self.config.fuse and self.task.split == "train" and self.turns == 2 and not os.path.exists(self.config.fuse):
+            pathlib.Path(self.config.fuse).touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+        facts = {"rewards": {"x": letters.share(message.text)}, "metrics": {"pid": os.getpid()}}
+        return envhub.Step("More", done=self.turns == 2, **facts)
+"""
+
+
+def test_ray_workers_get_the_code_and_the_data_and_a_killed_one_costs_nothing(
+    cluster, tiny_model, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    Path("game.py").write_text(GAME)
+    Path("letters.py").write_text("def share(text): return sum(map(str.isalpha, text)) / 6")
+    Path("greeting.txt").write_text("Hello ")
+    (envhub.data_folder("game") / "word").write_text("there")
+    here = train("game.py", model=tiny_model, env={"greeting": "greeting.txt"}, progress=False, **SMALL)
+    settings = {"greeting": "greeting.txt", "fuse": str(tmp_path / "blown")}
+    there = train("game.py", model=tiny_model, env=settings, ray=cluster[0], progress=False, **SMALL)
+    played = [one.trajectory for step in (1, 2, 3) for one in recorded(there.run, step)[1]]
+    assert Path("blown").exists() and "Replacing a Ray worker" in caplog.text and not any(one.error for one in played)
+    assert os.getpid() not in {one.metrics["pid"] for one in played} and played[0].messages[0].text == "Hello there"
+    assert torch.equal(weights(there), weights(here)) and list(cluster[1].glob("ray/*")) == []
+
+
+def test_a_mixture_of_a_plugin_and_a_class_runs_on_ray(cluster, tiny_model):
+    here, there = (
+        train(["tic-tac-toe", Vowels], model=tiny_model, ray=ray, progress=False, **SMALL) for ray in (None, cluster[0])
+    )
+    assert there.after == here.after and torch.equal(weights(there), weights(here))
+
+
+@pytest.mark.parametrize(("address", "cause"), [(None, "Cannot reach Ray"), ("local", "HOST:PORT")])
+def test_a_wrong_ray_address_fails_at_once(cli, address, cause):
+    with refusing() as url:
+        code, _, err = cli("train", "tic-tac-toe", "--ray", address or url.removeprefix("http://"))
+    assert code and cause in err and "Traceback" not in err

@@ -1,0 +1,75 @@
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tiny
+from envhub import Message, ToolCall
+from envhub.sdk.messages import ToolSchema
+from envhub_trainer.tokens.template import Template, _as_dict
+from runs import recorded
+from toys import Vowels
+
+TOOL = ToolSchema(
+    name="look",
+    description="Finds <café> & 'more'.",
+    parameters={"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
+)
+CALLS = [ToolCall("look", {"word": word}, id=f"c0000000{number}") for number, word in enumerate(["é<", "{{ 1 }}"])]
+RESULTS = [Message.tool(f"Result {number}", call.id) for number, call in enumerate(CALLS)]
+SYSTEM, USER = Message.system("Be brief."), Message.user("Where?")
+CONVERSATIONS = [
+    ([USER], []),
+    ([SYSTEM, USER, USER, Message.assistant(""), USER], []),
+    ([USER, Message.assistant("", CALLS[:1]), RESULTS[0]], [TOOL]),
+    ([SYSTEM, USER, Message.assistant("Looking.", CALLS[:1]), RESULTS[0], Message.assistant("Here."), USER], [TOOL]),
+    ([SYSTEM, USER, Message.assistant("", CALLS), *RESULTS], [TOOL, TOOL]),
+]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_exported_template_writes_the_prompts_of_training(family):
+    options = {"enable_thinking": False} if family == "qwen3" else {}
+    template, plain = Template(tiny.tokenizer(family), options), tiny.tokenizer(family)
+    plain.chat_template = template.as_jinja()
+    for messages, tools in CONVERSATIONS[: -1 if family in ("llama3_1", "llama3_2") else None]:  # One call a turn.
+        schemas = [tool.to_openai() for tool in tools] or None
+        text = plain.apply_chat_template(
+            list(map(_as_dict, messages)), schemas, add_generation_prompt=True, tokenize=False
+        )
+        assert text == template.codec.unmask(template.render(messages, tools))
+
+
+@pytest.mark.parametrize("merge", [False, True])
+def test_transformers_gives_an_export_the_prompt_and_the_probabilities_of_the_run(quick, cli, tmp_path, merge):
+    result = quick(run="mine", learning_rate=0.05)
+    code, out, _ = cli("export", "mine", "--out", tmp_path / "new/out", "--json", *["--merge"] * merge)
+    folder = json.loads(out)["folder"]
+    model = (transformers.AutoModelForCausalLM if merge else peft.AutoPeftModelForCausalLM).from_pretrained(folder)
+    tokens = recorded("mine", 2, "held-out")[1][0].trajectory.calls[0].tokens
+    chat = [{"role": "user", "content": "Go"}]
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    assert code == 0 and tuple(prompt["input_ids"]) == tokens.prompt
+    logprobs = model(torch.tensor([tokens.prompt + tokens.sampled])).logits[0, len(tokens.prompt) - 1 :].log_softmax(-1)
+    assert [logprobs[i, id].item() for i, id in enumerate(tokens.sampled)] == pytest.approx(tokens.logprobs, abs=1e-3)
+    card = (tmp_path / "new/out/README.md").read_text()
+    assert f"| reward | {result.before.reward:.3f} | {result.after.reward:.3f} |" in card
+    assert "4 tasks of `val`" in card and str(tmp_path.parent) not in card
+
+
+def test_an_export_overwrites_nothing_and_claims_no_score_that_it_lacks(quick, cli, tmp_path, monkeypatch):
+    class Marked(Vowels):
+        def labels(self):
+            return ["<script>"]
+
+    quick(Marked, run="mine")
+    monkeypatch.chdir(tmp_path)
+    assert cli("export", "mine@1")[0] == 0
+    card = (tmp_path / "mine/README.md").read_text()
+    assert "was not scored" in card and "<script>" not in card
+    for arguments, cause in [("mine", "already exists"), ("mien", "Did you mean"), ("mine@7", "It has: 1, 2")]:
+        code, _, err = cli("export", arguments)
+        assert code == 2 and cause in err
+    assert (tmp_path / "mine/README.md").read_text() == card and not list(tmp_path.glob(".envhub-*"))

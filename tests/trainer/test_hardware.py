@@ -1,0 +1,113 @@
+"""Planning for GPUs, and the ways to save memory, all on a CPU."""
+
+import json
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import envhub
+import tiny
+from envhub.sdk.trajectory import Tokens
+from envhub_trainer.learning.learner import Learner
+from envhub_trainer.model import attention
+from envhub_trainer.model.memory import Shape
+from envhub_trainer.runs.placement import GIB, Gpu, Placement, Slot, place
+from envhub_trainer.tokens.tree import TokenTree
+from runs import recorded
+
+
+def gpus(*sizes):
+    return [Gpu(str(number), "A GPU", size * GIB, size * GIB) for number, size in enumerate(sizes)]
+
+
+@pytest.mark.parametrize(
+    ("cards", "weights", "expected"),
+    [
+        ((80,), 8, Placement((Slot(("0",), 0.81),))),  # (80 - 1.15 x 12 - 1) / 80
+        ((24,), 8, Placement((Slot(("0",), 0.86),), alternate=True)),
+        ((24, 24, 24), 8, Placement((Slot(("1",)), Slot(("2",))))),
+        ((80, 24, 24, 24), 28, Placement((Slot(("1", "2")),))),
+        ((80, 8), 8, Placement((Slot(("0",), 0.81),))),
+    ],
+)
+def test_vllm_gets_spare_gpus_or_else_shares_the_learners(cards, weights, expected):
+    learner, *spare = gpus(*cards)
+    assert place([learner], spare, 12.1 * GIB, weights * GIB, 4 * GIB, None) == expected
+
+
+def test_a_gpu_that_cannot_hold_vllm_is_refused_with_both_sizes():
+    with pytest.raises(envhub.InputError, match="needs about 15 GiB, and would have 10"):
+        place(gpus(12), [], 9 * GIB, 8 * GIB, 4 * GIB, None)
+
+
+def test_a_shape_counts_what_the_model_has():
+    shape, network = Shape.of(tiny.model("llama")), tiny.network()
+    assert 4 * shape.lora_per_rank == sum(one.numel() for one in network.parameters().values())
+    assert shape.cached == 2 * 2 * 2 * 8  # Keys and values, layers, heads, width.
+
+
+def test_a_dry_run_resolves_the_settings_and_starts_nothing(cli, tiny_model, home):
+    vllm = ("--backend", "vllm", "-o", f"vllm_command={sys.executable} -c 1/0")
+    code, out, _ = cli("train", "tic-tac-toe", "--model", tiny_model, "--groups", 3, *vllm, "--dry-run", "--json")
+    found = json.loads(out)
+    config = [found["config"][key] for key in ("groups", "lora_rank", "token_budget", "backend", "max_lag")]
+    assert code == 0 and config == [3, 8, 1024, "vllm", 0] and not (home / "runs").exists()
+    assert found["memory"]["weights"] == 4 * sum(one.numel() for one in tiny.model("llama").parameters())
+    assert "vLLM, started on the CPU" in cli("train", "tic-tac-toe", "--model", tiny_model, *vllm, "--dry-run")[1]
+
+
+def test_the_doctor_says_what_train_would_do_and_what_is_wrong(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("envhub_trainer.model.hardware.SMALLEST_MODEL", tiny_model)
+    code, out, _ = cli("doctor")
+    assert code == 0 and tiny_model in out and torch.__version__.partition("+")[0] in out
+    monkeypatch.setenv("ENVHUB_VLLM_COMMAND", "/no/such/venv")
+    code, out, _ = cli("doctor", "--json")
+    assert code == 1 and "/no/such/venv is neither" in json.loads(out)["problems"][0]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "half-sliding", "capped"])
+def test_masks_that_are_built_again_in_the_backward_pass_give_the_same_gradient(architecture, monkeypatch):
+    def gradient():
+        learner = Learner(tiny.network(architecture), 10_000)
+        learner.imitate([[Tokens((*range(200), *[end] * 150), (1, 2, 3), (0.0,) * 3, 0)] for end in range(3)])
+        return [one.grad for one in learner.network.parameters().values()]
+
+    expected = gradient()
+    monkeypatch.setattr(attention, "_MASK_ENTRIES_KEPT", 0)
+    torch.testing.assert_close(gradient(), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_32000_token_tree_builds_and_keeps_no_dense_mask():
+    network = tiny.network(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
+    tree, largest, kept = TokenTree(), [0], {}
+    layout = attention.Layout(tree, [tree.insert([5] * 31_000 + [end] * 500) for end in (1, 2)], network.device)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            result = operation(*arguments, **options or {})
+            largest[0] = max(largest[0], result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with Watch():
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            state = network.hidden(layout)
+        state[-1].sum().backward()
+    held = sum(block.related.numel() + sum(map(torch.numel, block._masks.values())) for block in layout.blocks)
+    assert len(tree) == 32_000 and largest[0] <= 256 * 32_000 and held + sum(kept.values()) < 32_000**2 / 10
+
+
+def test_a_4_bit_base_trains_and_resumes(quick, tmp_path):
+    tiny.model("llama", hidden_size=64, intermediate_size=128, head_dim=32).save_pretrained(tmp_path)
+    tiny.tokenizer("smollm2").save_pretrained(tmp_path)
+    whole, small = (quick(model=str(tmp_path), quantize=quantize, steps=1) for quantize in (None, "4bit"))
+    first, second = (recorded(one.run, 0, "held-out")[1][0].trajectory.calls[0].tokens for one in (whole, small))
+    assert 1e-3 < abs(first.logprobs[0] - second.logprobs[0]) < 1
+    quick(model=str(tmp_path), run=small.run, resume=True)
+    assert [step["grad_norm"] > 0 for step in recorded(small.run)[0].values()] == [True, True]

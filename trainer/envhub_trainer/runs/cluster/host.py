@@ -1,0 +1,71 @@
+"""The Ray actor. It plays episodes with the usual runner, and a policy that asks the run for each reply."""
+
+import asyncio
+import queue
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+import ray
+
+from envhub.errors import InputError
+from envhub.home import home
+from envhub.rollout.policy import Turn
+from envhub.rollout.runner import Episode, outcome, play
+from envhub.rollout.workers import Workers
+from envhub.sdk.messages import Message, Observation
+from envhub.sdk.trajectory import Call, Trajectory
+from envhub.version import __version__
+from envhub_trainer.runs.cluster.parcel import Parcel, discard, unpack
+
+Event: TypeAlias = tuple[Observation, int] | Trajectory | BaseException
+"""What the model should answer and its seed, or the episode's end, or what must end the run."""
+
+
+@dataclass
+class _Line:
+    events: asyncio.Queue[Event] = field(default_factory=asyncio.Queue)
+    replies: queue.SimpleQueue[Message | Exception] = field(default_factory=queue.SimpleQueue)
+
+
+class Host:
+    def __init__(self, token: str, concurrency: int, timeout: float) -> None:
+        self._folder, self._workers = home() / "ray" / token, Workers(concurrency, timeout)
+        self._lines: dict[str, _Line] = {}
+
+    async def prepare(self, parcel: Parcel, version: str) -> None:
+        if version != __version__:
+            raise InputError(f"A Ray worker has envhub {__version__}, and this is {version}. Install the same on all.")
+        self._make = await asyncio.to_thread(unpack, parcel, ray.get, self._folder)
+
+    async def begin(self, key: str, episode: Episode) -> Event:
+        line = self._lines[key] = _Line()
+        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, line.events.put_nowait)
+
+        def policy(turn: Turn) -> Call:
+            tell((turn.observation, turn.seed))
+            if isinstance(reply := line.replies.get(), Exception):
+                raise reply
+            return Call(turn.observation, reply)
+
+        def ended(played: Future[Trajectory]) -> None:
+            try:
+                tell(outcome(episode, played))
+            except BaseException as error:
+                tell(error)
+
+        self._workers.submit(partial(play, self._make, policy, episode)).add_done_callback(ended)
+        return await self._next(key)
+
+    async def answer(self, key: str, reply: Message | Exception) -> Event:
+        self._lines[key].replies.put(reply)
+        return await self._next(key)
+
+    async def finish(self) -> None:
+        discard(self._folder)
+
+    async def _next(self, key: str) -> Event:
+        if not isinstance(event := await self._lines[key].events.get(), tuple):
+            del self._lines[key]
+        return event

@@ -1,0 +1,18 @@
+"""What torchrun or accelerate says about this process. Nothing here loads torch."""
+
+import os
+
+from envhub.errors import InputError
+
+
+def processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def leads() -> bool:
+    return processes() == 1 or os.environ.get("RANK") == "0"
+
+
+def require_one_process(job: str) -> None:
+    if processes() > 1:
+        raise InputError(f"{job} runs in one process. Start it without torchrun or accelerate.")
