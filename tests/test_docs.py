@@ -27,9 +27,9 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "settings"),
     [
-        ("training", TrainConfig),
-        ("training sft", SftConfig),
-        ("training server", ServeConfig),
+        ("training gpus", TrainConfig),
+        ("training gpus sft", SftConfig),
+        ("training gpus server", ServeConfig),
         ("evaluation", EvalSettings),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -24,10 +25,10 @@ HEAD = """
 import sys, ray, ray._private.node
 ray._private.node.Node.start_api_server = lambda *arguments, **options: None
 cluster = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=200 << 20)
-print(cluster["gcs_address"], flush=True)
+print(cluster.address_info["gcs_address"], flush=True)
 sys.stdin.read()
 """
-LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def torchrun(*command):
@@ -59,7 +60,7 @@ def cluster(tmp_path_factory):
     """Its workers have a home and a working folder of their own."""
     elsewhere = tmp_path_factory.mktemp("cluster")
     with pytest.MonkeyPatch.context() as patched:
-        for name, value in LOOPBACK_ONLY.items():
+        for name, value in (LOOPBACK_ONLY | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}).items():
             patched.setenv(name, value)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         variables = os.environ | {"ENVHUB_HOME": str(elsewhere / "home")}

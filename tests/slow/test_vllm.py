@@ -33,7 +33,9 @@ def test_three_steps_agree_with_the_learner_and_move_the_served_model(vllm_url):
     with closing(VllmClient(vllm_url)) as client:
         assert len(httpx.get(f"{vllm_url}/v1/models", trust_env=False).json()["data"]) == 1
         client.load_adapter("trained", result.adapter)
-        base, trained = (client.logprobs(name, [*tokens.prompt, *tokens.sampled]) for name in (result.model, "trained"))
+        base, trained = (
+            client.logprobs(name, [*tokens.prompt, *tokens.sampled][:24]) for name in (result.model, "trained")
+        )
         client.unload_adapter("trained")
     assert max(abs(one - other) for one, other in zip(base, trained, strict=True)) > 0.05
 

@@ -15,10 +15,8 @@ from envhub_trainer.sampling.replica import Lora, Replica
 from envhub_trainer.sampling.sampler import Request
 from envhub_trainer.sampling.vllm_client import Unreachable, VllmClient, VllmError
 
-PROBE_TEXT = (
-    "The ferry left at 7:40 with twelve bicycles, a crate of lemons and one nervous goat. Mara counted the tickets "
-    "twice, then asked the captain which harbour came next. def total(prices): return sum(prices) * 1.2"
-)
+PROBE_TEXT = "The ferry left at 7:40 with twelve bicycles, a crate of lemons and one nervous goat. Mara counted them."
+_PROBE_TOKENS = 24
 
 
 class VllmSampler:
@@ -34,7 +32,7 @@ class VllmSampler:
         """`learned` gives the learner's log-probabilities of a text, with its LoRA or for the base."""
         self.max_context = min(max_context, *(replica.client.max_context for replica in replicas))
         self._replicas, self._learned, self._alternation = replicas, learned, alternation
-        self._probe = list(probe[: min(128, self.max_context - 1)])
+        self._probe = list(probe[: min(_PROBE_TOKENS, self.max_context - 1)])
         self._published: list[Lora] = []
         self._requests: Counter[str] = Counter()
         self._counting = threading.Lock()
@@ -131,11 +129,11 @@ class VllmSampler:
 def _complete(client: VllmClient, model: str, request: Request) -> dict[str, Any]:
     return client.complete(
         model,
-        list(request.prompt),
+        [list(request.prompt)],
         max_tokens=request.max_tokens,
         temperature=request.temperature,
         seed=request.seed,
         stop=list(request.stop),
         stop_token_ids=sorted(request.stop_ids),
         skip_special_tokens=False,
-    )
+    )[0]

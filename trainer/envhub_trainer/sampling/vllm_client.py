@@ -49,26 +49,32 @@ class VllmClient:
             self.close()
             raise
 
-    def complete(self, model: str, prompt: list[int], **options: Any) -> dict[str, Any]:
-        """One completion's choice. vLLM fills what is left out from the model's generation config, so send all."""
+    def complete(self, model: str, prompts: list[list[int]], **options: Any) -> list[dict[str, Any]]:
+        """A choice for each prompt. vLLM fills what is left out from the model's generation config, so send all."""
         neutral = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         neutral |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+        prompt = prompts[0] if len(prompts) == 1 else prompts
         body = {"model": model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **neutral, **options}
         answer = self._json("POST", "/v1/completions", json=body)
-        if not isinstance(answer, dict) or not answer.get("choices"):
+        if not isinstance(answer, dict) or len(choices := answer.get("choices") or ()) != len(prompts):
             raise VllmError(f"vLLM at {self.url} answered with no choices.")
-        if answer["choices"][0].get("finish_reason") == "abort":
+        if any(choice.get("finish_reason") == "abort" for choice in choices):
             raise Unreachable(f"vLLM at {self.url} aborted a request.")
-        return dict(answer["choices"][0])
+        return sorted(choices, key=lambda choice: choice.get("index", 0))
 
     def logprobs(self, model: str, ids: list[int]) -> list[float]:
-        """The log-probability of each token after the first, at temperature 1."""
-        choice = self.complete(model, ids, max_tokens=1, temperature=1.0, prompt_logprobs=0)
+        """The log-probability of each token after the first, at temperature 1. There may be up to 128."""
+        # `prompt_logprobs` would take one prompt, but batched with other LoRA requests it kills vLLM 0.32's engine.
+        asked = {"logprob_token_ids": sorted(set(ids[1:])), "return_tokens_as_token_ids": True}
+        choices = self.complete(
+            model, [ids[:end] for end in range(1, len(ids))], max_tokens=1, temperature=1.0, **asked
+        )
         try:
-            scored = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
-            return [float(entry[str(token)]["logprob"]) for token, entry in scored]
-        except (KeyError, TypeError, ValueError) as error:
-            raise VllmError(f"vLLM at {self.url} gave no prompt_logprobs, so its adapter cannot be checked.") from error
+            scored = zip(ids[1:], choices, strict=True)
+            return [float(one["logprobs"]["top_logprobs"][0][f"token_id:{token}"]) for token, one in scored]
+        except (LookupError, TypeError, ValueError) as error:
+            cause = "ignores logprob_token_ids, so its adapter cannot be checked"
+            raise VllmError(f"vLLM at {self.url} {cause}. Upgrade it to 0.32 or later.") from error
 
     def load_adapter(self, name: str, folder: Path) -> None:
         try:

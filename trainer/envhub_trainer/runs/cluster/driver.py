@@ -115,6 +115,7 @@ class _Hosts:
         with self._lock:
             self._closed = True
         with suppress(RayError):
+            ray.wait(list(self._hosts), num_returns=len(self._hosts), timeout=10)
             finishing = [host.finish.remote() for host in self._hosts.values()]
             ray.wait(finishing, num_returns=len(finishing), timeout=10)
             for host in self._hosts.values():

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import shutil
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +18,7 @@ from envhub.rollout.workers import Workers
 from envhub.sdk.messages import Message, Observation
 from envhub.sdk.trajectory import Call, Trajectory
 from envhub.version import __version__
-from envhub_trainer.runs.cluster.parcel import Parcel, discard, unpack
+from envhub_trainer.runs.cluster.parcel import Parcel, unpack
 
 Event: TypeAlias = tuple[Observation, int] | Trajectory | BaseException
 """What the model should answer and its seed, or the episode's end, or what must end the run."""
@@ -33,11 +34,13 @@ class Host:
     def __init__(self, token: str, concurrency: int, timeout: float) -> None:
         self._folder, self._workers = home() / "ray" / token, Workers(concurrency, timeout)
         self._lines: dict[str, _Line] = {}
+        self._unpacking = asyncio.Lock()
 
     async def prepare(self, parcel: Parcel, version: str) -> None:
         if version != __version__:
             raise InputError(f"A Ray worker has envhub {__version__}, and this is {version}. Install the same on all.")
-        self._make = await asyncio.to_thread(unpack, parcel, ray.get, self._folder)
+        async with self._unpacking:
+            self._make = await asyncio.to_thread(unpack, parcel, ray.get, self._folder)
 
     async def begin(self, key: str, episode: Episode) -> Event:
         line = self._lines[key] = _Line()
@@ -63,7 +66,8 @@ class Host:
         return await self._next(key)
 
     async def finish(self) -> None:
-        discard(self._folder)
+        async with self._unpacking:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _next(self, key: str) -> Event:
         if not isinstance(event := await self._lines[key].events.get(), tuple):

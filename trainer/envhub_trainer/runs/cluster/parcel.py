@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 import sysconfig
 import tempfile
@@ -73,10 +72,6 @@ def unpack(parcel: Parcel, get: Callable[[Any], bytes], folder: Path) -> EnvFact
     os.environ["ENVHUB_HOME"] = str(folder)
     parts = {name: _rebuilt(name, part, folder) for name, part in parcel.parts.items()}
     return switching(parts) if len(parts) > 1 else next(iter(parts.values())).make
-
-
-def discard(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _part(env: Environment, place: str, files: dict[str, Path]) -> _Part:
