@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from envhub.errors import InfrastructureError
+from envhub.sdk.awaiting import replace_loop_if_blocked
 
 T = TypeVar("T")
 
@@ -120,6 +121,8 @@ class Workers:
                         del self._threads[thread]
                         _interrupt(thread)
                         self._hire()
+            if hung:
+                replace_loop_if_blocked(min(timeout, 5.0))
             for job in hung:
                 job.result.set_exception(Hung(f"the environment gave no answer in {timeout:g} s"))
 

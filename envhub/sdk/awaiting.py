@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,10 +34,28 @@ def resolve(value: T | Awaitable[T]) -> T:
         with ThreadPoolExecutor(1) as pool:
             result, error = pool.submit(asyncio.run, _outcome(value)).result()
     else:
-        result, error = asyncio.run_coroutine_threadsafe(_outcome(value), loop).result()
+        running = asyncio.run_coroutine_threadsafe(_outcome(value), loop)
+        try:
+            while not running.done():  # In short waits, between which a thread that is given up can be ended.
+                with suppress(TimeoutError):
+                    running.result(1)
+            result, error = running.result()
+        finally:
+            running.cancel()
     if error is not None:
         raise error
     return result  # type: ignore[no-any-return]
+
+
+def replace_loop_if_blocked(seconds: float) -> None:
+    """One blocking call in an `async def` hook would otherwise hang every later hook too."""
+    if current := _loops.get(os.getpid()):
+        answered = threading.Event()
+        current[0].call_soon_threadsafe(answered.set)
+        if not answered.wait(seconds):
+            with _lock:
+                if _loops.get(os.getpid()) is current:
+                    del _loops[os.getpid()]
 
 
 async def _outcome(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:

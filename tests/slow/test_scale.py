@@ -108,6 +108,17 @@ def test_ray_workers_get_the_code_and_the_data_and_a_killed_one_costs_nothing(
     assert torch.equal(weights(there), weights(here)) and list(cluster[1].glob("ray/*")) == []
 
 
+def test_a_lone_file_takes_only_the_neighbours_that_it_names(tmp_path):
+    from envhub_trainer.runs.cluster.parcel import _with_what_it_mentions
+
+    for name in (".env", "env", "notes.txt", "tasks.csv", "my words.txt", "other.py"):
+        (tmp_path / name).touch()
+    (tmp_path / "rules.py").write_text("open(f'{HERE}/my words.txt')")
+    (tmp_path / "game.py").write_text("import os\nfrom rules import *\nos.environ, load('.env'), load('tasks.csv')")
+    sent = {file.name for file in _with_what_it_mentions(tmp_path / "game.py")}
+    assert sent == {"game.py", "rules.py", "tasks.csv", "my words.txt"}
+
+
 def test_a_mixture_of_a_plugin_and_a_class_runs_on_ray(cluster, tiny_model):
     here, there = (
         train(["tic-tac-toe", Vowels], model=tiny_model, ray=ray, progress=False, **SMALL) for ray in (None, cluster[0])

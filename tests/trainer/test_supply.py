@@ -3,6 +3,7 @@
 import collections
 import itertools
 import threading
+import time
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ def versions(played):
 def test_no_step_trains_on_tokens_older_than_the_lag(quick, lag):
     result = quick(steps=8, max_lag=lag, kl_weight=0.01)
     ages = {step - 1 - version for step in range(1, 9) for version in versions(recorded(result.run, step)[1])}
+    assert all("logprob_gap" in step for step in recorded(result.run)[0].values())
     assert 0 < max(ages) <= lag and min(ages) == 0 and result.logprob_gap < 1e-3
 
 
@@ -63,6 +65,19 @@ def test_one_slow_episode_or_judge_does_not_stall_a_step(quick, where):
     assert [step["stale_groups"] for step in steps][2] >= 1
 
 
+def test_with_overlap_quick_failures_do_not_crowd_out_the_groups_under_way(quick):
+    groups = collections.defaultdict(itertools.count().__next__)
+
+    class Failing(Vowels):
+        def start(self, task):
+            if task.split == "train" and groups[task.id] >= 2:
+                raise OSError("at once")
+            time.sleep(0.5)
+            return "Go"
+
+    assert recorded(quick(Failing, steps=1, max_lag=1).run)[0][1]["trained_groups"] >= 1
+
+
 class Patchy(Vowels):
     """Half of its tasks pay nothing."""
 
@@ -71,7 +86,7 @@ class Patchy(Vowels):
 
 
 def test_groups_with_no_signal_are_replaced_in_the_same_way_every_time(quick):
-    first, second = (quick(Patchy, steps=4, spare_groups=30, concurrency=concurrency) for concurrency in (1, 256))
+    first, second = (quick(Patchy, steps=4, spare_groups=30, concurrency=concurrency) for concurrency in (5, 256))
     steps = recorded(first.run)[0].values()
     assert {step["trained_groups"] for step in steps} == {2} and sum(step["groups"] for step in steps) > 8
     assert torch.equal(weights(first), weights(second))

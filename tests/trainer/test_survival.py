@@ -151,6 +151,22 @@ def test_an_endless_loop_is_ended_and_its_environment_closed(quick):
     assert closed.wait(30)
 
 
+def test_a_blocking_call_in_an_async_hook_does_not_hang_later_ones(quick):
+    once, release = iter([True]), threading.Event()
+
+    class Blocking(Vowels):
+        async def respond(self, message):
+            if self.task.split == "train" and next(once, False):
+                release.wait()
+            return super().respond(message)
+
+    try:
+        steps = recorded(quick(Blocking, env_timeout=1).run)[0]
+    finally:
+        release.set()
+    assert steps[1]["errors"] and steps[1]["trained_groups"] == 2 and not steps[2]["errors"]
+
+
 def test_a_high_error_rate_stops_the_run_with_the_cause(quick):
     count = itertools.count()
 
@@ -176,7 +192,7 @@ def test_a_long_stretch_with_no_signal_stops_the_run(quick):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
-@pytest.mark.parametrize("file", ["optimizer.pt", "position.json"])
+@pytest.mark.parametrize("file", ["optimizer.pt", "position.partial"])
 def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(quick, monkeypatch, file):
     emptied = checkpoints._emptied
 

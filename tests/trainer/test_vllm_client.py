@@ -1,11 +1,13 @@
 """Faults that a real server does not give on demand. tests/slow has the real one."""
 
+import subprocess
 import sys
 from contextlib import closing
 
 import pytest
 
 from endpoints import serve
+from envhub_trainer.sampling import keeper
 from envhub_trainer.sampling.vllm_client import VllmClient, VllmError
 
 MODELS = {"data": [{"id": "base", "root": "org/base", "parent": None, "max_model_len": 99}]}
@@ -51,3 +53,12 @@ def test_a_managed_server_that_cannot_start_shows_the_end_of_its_log(cli, tiny_m
 def test_vllm_flags_hold_no_secret_and_no_address(cli, flags):
     code, _, err = cli("train", "tic-tac-toe", "-o", f"vllm_args={flags}")
     assert code == 2 and "vllm_args" in err and "hunter2" not in err
+
+
+@pytest.mark.parametrize("end", ["sigterm", "pipe"])
+def test_the_keeper_takes_its_command_and_that_ones_children_with_it(end):
+    command = [sys.executable, keeper.__file__, "sh", "-c", "sleep 600 & echo started; wait"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout.readline() == b"started\n"
+        process.terminate() if end == "sigterm" else process.stdin.close()
+        assert process.stdout.read() == b""  # It ends only when all that hold the pipe have.

@@ -16,8 +16,10 @@ from envhub_trainer.runs.config import RunConfig, TrainConfig, UpdateConfig
 from envhub_trainer.runs.position import Position
 from envhub_trainer.sampling.agreement import require_small_gap
 from envhub_trainer.sampling.policy import ModelPolicy
-from envhub_trainer.sampling.sampler import FLOAT32_GAP, Sampler
+from envhub_trainer.sampling.sampler import FLOAT32_GAP, Request, Sampler
 from envhub_trainer.tokens.renderer import Renderer
+
+_CHECK_PROMPT, _CHECK_REPLY = 16, 2
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,28 @@ class LocalStudent:
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
         examples = [Example(_tokens(one.trajectory), one.advantage) for one in played if one.advantage is not None]
-        limit = self.sampler.gap_limit
+        calls = [tokens for one in played for tokens in _tokens(one.trajectory)]
+        trained = [tokens for example in examples for tokens in example.calls]
+        is_checked = any(tokens.version == version for tokens in trained)
+        metrics = {} if is_checked else self._check(calls, version, config.temperature)
+        if not examples:
+            return metrics
         with self.sampler.learners_turn():
-            if not examples:
-                calls = _tokens(next(one.trajectory for one in played if one.trajectory.calls))
-                require_small_gap(metrics := self.learner.compare(calls, version), limit)
-                return metrics
             try:
-                return update(self.learner, config, examples, version, limit, self.sampler.changing_to(version + 1))
+                changing = self.sampler.changing_to(version + 1)
+                return metrics | update(self.learner, config, examples, version, self.sampler.gap_limit, changing)
             except NotFinite:
-                return {"not_finite": 1}
+                return metrics | {"not_finite": 1}
+
+    def _check(self, calls: Sequence[Tokens], version: int, temperature: float) -> dict[str, float]:
+        """Compare sampler and learner in a step that trains on no token of the current adapter."""
+        if not (fresh := [tokens for tokens in calls if tokens.version == version][:1]):
+            prompt = min((tokens.prompt for tokens in calls), key=len)[:_CHECK_PROMPT]
+            fresh = [self.sampler.sample(Request(prompt, _CHECK_REPLY, temperature, seed=version))]
+        with self.sampler.learners_turn():
+            metrics = self.learner.compare(fresh, version)
+        require_small_gap(metrics, self.sampler.gap_limit)
+        return metrics
 
     def save(self, position: Position) -> None:
         self.checkpoints.save(position, self.learner)

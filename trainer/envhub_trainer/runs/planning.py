@@ -38,6 +38,8 @@ def make_plan(config: ModelConfig, served: str | None = None) -> Plan:
     """`served` is the model of a vLLM that is already running."""
     device = hardware.pick_device(config.device)
     dtype, on_gpu = hardware.pick_dtype(config.dtype, device), device.type == "cuda"
+    if device.index is not None and processes() > 1:
+        raise InputError("Each process takes the GPU of its rank. Leave out `device`, and set CUDA_VISIBLE_DEVICES.")
     fsdp = getattr(config, "fsdp", None)
     plan = Plan(
         model=model_name(config.model or served or hardware.pick_model(hardware.free_memory(device), dtype)),
@@ -71,17 +73,18 @@ def _with_sampler(plan: Plan, config: ModelConfig, sampling: SamplingConfig) -> 
             return plan
         other = f"Or name another venv's in {COMMAND_VARIABLE}, or give a running server's address with --vllm-url."
         raise InputError(f"{missing_extra('The vllm backend', 'vllm')}\n{other}")
-    shape, itemsize = Shape.of(skeleton(plan.model)), getattr(torch, plan.dtype).itemsize
+    shape = Shape.of(skeleton(plan.model))
     context = min(config.max_context or _LONGEST_MANAGED_CONTEXT, shape.context)
+    longest = plan.token_budget if sampling.alternate is False else max(plan.token_budget, context)
     gpus, first = visible_gpus() if device.type == "cuda" else [], device.index or 0
     taken = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     try:
         placement = place(
             learners=[gpu for index, gpu in enumerate(gpus) if index in taken],
             spare=[gpu for index, gpu in enumerate(gpus) if index not in taken],
-            learner=sum(estimate(plan, config, shape).values()),
-            weights=shape.parameters * itemsize,
-            cache=shape.cached * itemsize * context,
+            learner=sum(estimate(replace(plan, token_budget=longest), config, shape).values()),
+            weights=2 * shape.parameters,
+            cache=2 * shape.cached * context,
             alternate=sampling.alternate,
         )
     except InputError:

@@ -20,7 +20,8 @@ class Position:
     """The curriculum's memory."""
 
     def write(self, checkpoint: Path) -> None:
-        (checkpoint / "position.json").write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+        (staged := checkpoint / "position.partial").write_text(json.dumps({"format": FORMAT, **asdict(self)}))
+        staged.replace(checkpoint / "position.json")
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Position":

@@ -49,7 +49,9 @@ class RemoteStudent:
         return {name: step[name] for name in (*_FIGURES, "logprob_gap", "mean_logprob_gap", "too_long") if name in step}
 
     def save(self, position: Position) -> None:
-        """The server has the checkpoint."""
+        """The server has the weights."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        position.write(self.folder)
 
     def publish(self, position: Position, best: int | None) -> None:
         wait_for(self.remote.prune(self.config.keep_checkpoints))
@@ -81,8 +83,8 @@ def on_server(run: OpenRun[TrainConfig], given: Collection[str]) -> Iterator[Rig
         raise InputError(f"With --server, {local[0]} is the server's own setting. Give it to `envhub serve`.")
     if callable(config.loss):
         raise InputError("A loss of your own cannot run on a server.")
-    steps = run.record.steps() if config.resume else {}
-    position = Position(len(steps), sum(metrics["groups"] for metrics in steps.values()))
+    folder = run_folder(run.record.name)
+    position = Position.read(folder) if config.resume and (folder / "position.json").exists() else Position()
     if position.step > config.steps:
         raise InputError(f"The run {run.record.name!r} is already at step {position.step}. Ask for more with --steps.")
     name = run.earlier.get("server_model") or f"{run.record.name[:80]}-{secrets.token_hex(3)}"
@@ -95,6 +97,6 @@ def on_server(run: OpenRun[TrainConfig], given: Collection[str]) -> Iterator[Rig
         url = f"{str(config.server).removesuffix('/v1')}/v1"
         endpoint = stack.enter_context(closing(Endpoint(name, url, KEY_VARIABLE, timeout=600, retries=16)))
         run.progress.say(f"Training {name}, a LoRA on {about['base_model']}, at {config.server}")
-        student = RemoteStudent(about["base_model"], config, remote, endpoint, run_folder(run.record.name))
+        student = RemoteStudent(about["base_model"], config, remote, endpoint, folder)
         notes = {"server_model": name} | {key: about[key] for key in ("lora_rank", "lora_alpha", "template")}
         yield stack.enter_context(Rig(run, student, position, config.max_lag or 0).running(notes))

@@ -5,19 +5,22 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from envhub.errors import EnvhubError
 from envhub_trainer.runs.config import ModelConfig, SamplingConfig
 from envhub_trainer.runs.placement import Slot
 from envhub_trainer.sampling.managed import ManagedVllm
 from envhub_trainer.sampling.replica import Replica
-from envhub_trainer.sampling.vllm_client import VllmClient
+from envhub_trainer.sampling.vllm_client import Unreachable, VllmClient
 
 if TYPE_CHECKING:
     from envhub_trainer.runs.planning import Plan
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_RESTARTS = 3
 _PATIENCE_BESIDE_OTHERS = 10.0
 _ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
@@ -51,8 +54,22 @@ def started_servers(
         for server in servers:
             server.wait_until_ready()
             client = stack.enter_context(closing(VllmClient(server.url, config.vllm_timeout)))
-            replicas.append(Replica(client, config.vllm_timeout, server.restart))
+            replicas.append(Replica(client, config.vllm_timeout, partial(_restart, server)))
         yield replicas
+
+
+def _restart(server: ManagedVllm) -> None:
+    from envhub_trainer.model.hardware import free_unused_memory
+
+    for attempts_left in reversed(range(_RESTARTS)):
+        free_unused_memory()  # vLLM refuses to start unless its whole share of the GPU is free.
+        try:
+            server.launch()
+            server.wait_until_ready()
+            return
+        except EnvhubError as error:
+            if not attempts_left:
+                raise Unreachable(str(error)) from error
 
 
 def max_lora_rank(rank: int) -> int:
@@ -61,7 +78,8 @@ def max_lora_rank(rank: int) -> int:
 
 
 def _flags(plan: "Plan", slot: Slot, rank: int) -> list[str]:
-    flags = f"--dtype {plan.dtype} --max-model-len {plan.vllm_context} --generation-config vllm"
+    dtype = "float16" if slot.gpus and plan.dtype == "float32" else plan.dtype  # Its LoRA kernels take 16 bits only.
+    flags = f"--dtype {dtype} --max-model-len {plan.vllm_context} --generation-config vllm"
     flags += f" --enable-lora --max-lora-rank {max_lora_rank(rank)} --max-loras {min(plan.max_lag + 1, 4)}"
     flags += " --logprobs-mode processed_logprobs --disable-uvicorn-access-log"
     if slot.gpus:

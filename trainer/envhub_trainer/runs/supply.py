@@ -55,14 +55,18 @@ class Supply:
         ahead = max(min(self._lag, config.steps - step) * config.groups, min(self._lag, 1))
         taken: dict[int, Group] = {}
         useful = self._started_in_step = 0
-        while wanted := min(config.groups - useful, most - len(taken)):
-            while len(self._pending) < wanted + ahead:
-                self._start(step)
+        while useful < config.groups:
+            if (wanted := min(config.groups - useful, most - len(taken))) > 0:
+                self._keep_under_way(wanted + ahead, step)
+            elif len(self._pending) <= min(useful, 1):
+                # Failures end soonest, and may use up the spares. So wait for those under way, but for one straggler.
+                break
             if started := self._pending.pop(ended := self._ended.get(), None):
                 taken[started.number] = group = ended.result()
                 if group.advantages:
                     useful += 1
                     on_group()
+        self._keep_under_way(ahead if step < config.steps else 0, step)
         groups = [taken[number] for number in sorted(taken)]
         for group in groups:
             self._curriculum.record(group.trajectories[0].task, group.solved)
@@ -83,12 +87,13 @@ class Supply:
             self._pending.pop(group).stop.set()
         return len(stale)
 
-    def _start(self, step: int) -> None:
-        started = _Started(self._started, step - 1)
-        group = self._groups.submit(partial(self._play, self._curriculum.draw(), self._started_in_step, started))
-        self._pending[group] = started
-        self._started, self._started_in_step = self._started + 1, self._started_in_step + 1
-        group.add_done_callback(self._ended.put)
+    def _keep_under_way(self, count: int, step: int) -> None:
+        while len(self._pending) < count:
+            started = _Started(self._started, step - 1)
+            group = self._groups.submit(partial(self._play, self._curriculum.draw(), self._started_in_step, started))
+            self._pending[group] = started
+            self._started, self._started_in_step = self._started + 1, self._started_in_step + 1
+            group.add_done_callback(self._ended.put)
 
     def _play(self, task: str, place: int, started: _Started) -> Group:
         config = self._config

@@ -11,6 +11,8 @@ import sys
 
 if __name__ == "__main__":
     parent = os.getppid()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit())
     try:
         child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
         # A forked child of the parent would hold the pipe open, so look at the parent too.

@@ -87,10 +87,6 @@ class ManagedVllm:
             "Give it flags with -o vllm_args=…, or sample without it: --backend local."
         )
 
-    def restart(self) -> None:
-        self.launch()
-        self.wait_until_ready()
-
     def close(self) -> None:
         with self._lock:
             self._closed = True

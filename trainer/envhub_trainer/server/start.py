@@ -10,6 +10,7 @@ from envhub.web.guards import is_loopback
 from envhub.web.ports import address, listen
 from envhub_trainer.runs.extras import require_training
 from envhub_trainer.runs.launching import require_one_process
+from envhub_trainer.runs.signals import terminable
 from envhub_trainer.server.keys import VARIABLE, read_keys
 from envhub_trainer.server.settings import ServeConfig
 
@@ -22,7 +23,7 @@ def serve(config: ServeConfig, host: str, port: int, keys_file: Path | None, say
     if (config.model or "").startswith("run:"):
         raise InputError("The server takes a base model, not a run. Its users make their own adapters.")
     require_training("The server")
-    with listen(host, port) as listener:
+    with terminable(), listen(host, port) as listener:
         import uvicorn
 
         from envhub_trainer.server.app import create_app

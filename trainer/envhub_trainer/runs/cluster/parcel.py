@@ -143,11 +143,12 @@ def _installed_by_pip(package: str) -> Path:
 
 def _with_what_it_mentions(file: Path) -> Iterable[Path]:
     """A lone file may lie among anything, so only the neighbours that its code names go with it."""
-    chosen, others = [file], {other for other in file.parent.iterdir() if other.is_file() and other != file}
+    chosen, others = [file], {other for other in file.parent.glob("[!.]*") if other.is_file() and other != file}
     for one in chosen:
         text = one.read_text(errors="replace") if one.suffix == ".py" else ""
-        imported = {word.partition(".")[0] for word in re.findall(r"(?:import|from)\s+(\S+)", text)}
-        found = {other for other in others if other.name in text or (other.suffix == ".py" and other.stem in imported)}
+        named = {f"{word.partition('.')[0]}.py" for word in re.findall(r"(?:import|from)\s+(\S+)", text)}
+        named |= set(re.findall(r"""(?<=["'/])[^"'/\n]+(?=["'])""", text))
+        found = {other for other in others if other.name in named}
         chosen += found
         others -= found
     return chosen
