@@ -24,7 +24,7 @@ def main():
     parser.add_argument("bridge", choices=SETTINGS)
     parser.add_argument("names", nargs="*", help="only these")
     parser.add_argument("-n", type=int, default=8, help="episodes for each rule")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     with envhub.make(arguments.bridge) as env:
         refusals = env.refusals
     outcomes = defaultdict(list)

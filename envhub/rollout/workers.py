@@ -93,6 +93,7 @@ class Workers:
         with suppress(_Abandoned):
             while job := self._next():
                 _current.job = job
+                settle: Callable[[Any], None]
                 try:
                     outcome, settle = job.run(), job.result.set_result
                 except BaseException as error:
@@ -113,18 +114,22 @@ class Workers:
 
     def _watch(self, timeout: float) -> None:
         while not self.closed.wait(min(1.0, timeout / 4)):
-            hung = []
-            with self._lock:
-                for thread, job in list(self._threads.items()):
-                    if job and (since := job.timed_since) is not None and time.monotonic() - since > timeout:
-                        hung.append(job)
-                        del self._threads[thread]
-                        _interrupt(thread)
-                        self._hire()
-            if hung:
-                replace_loop_if_blocked(min(timeout, 5.0))
-            for job in hung:
-                job.result.set_exception(Hung(f"the environment gave no answer in {timeout:g} s"))
+            self._give_up_on_hung(timeout)
+
+    def _give_up_on_hung(self, timeout: float) -> None:
+        # Apart from the loop, so that no job outlives it here: a daemon that frees a model at exit aborts the process.
+        hung = []
+        with self._lock:
+            for thread, job in list(self._threads.items()):
+                if job and (since := job.timed_since) is not None and time.monotonic() - since > timeout:
+                    hung.append(job)
+                    del self._threads[thread]
+                    _interrupt(thread)
+                    self._hire()
+        if hung:
+            replace_loop_if_blocked(min(timeout, 5.0))
+        for job in hung:
+            job.result.set_exception(Hung(f"the environment gave no answer in {timeout:g} s"))
 
 
 def _interrupt(thread: threading.Thread) -> None:

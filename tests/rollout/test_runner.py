@@ -2,6 +2,9 @@ import asyncio
 import sqlite3
 import sys
 import threading
+import time
+import weakref
+from contextlib import closing
 
 import pytest
 from gymnasium.wrappers import TimeLimit, TransformReward
@@ -11,6 +14,7 @@ from envhub.errors import ContextOverflow
 from envhub.rollout.plans import held_out_episodes, training_groups
 from envhub.rollout.runner import run_episodes
 from envhub.rollout.summary import summarize
+from envhub.rollout.workers import Workers
 from envhub.sdk.env import task_set
 from toys import Sums, Vowels, calling, episodes, scripted
 
@@ -160,3 +164,17 @@ def test_training_sees_every_task_before_any_twice_and_never_a_held_out_one():
     drawn = {group[0].task for group in training_groups(tasks, 0, 1, 0, tasks.count("train"), 2)}
     held_out = [one.task for split in ("val", "test") for one in held_out_episodes(tasks, split, 1000)]
     assert sorted([*drawn, *held_out]) == sorted(f"q{n}" for n in range(60))
+
+
+def test_the_watchdog_keeps_no_finished_job_alive():
+    class Model:
+        def __call__(self):
+            time.sleep(0.3)
+
+    with closing(Workers(1, timeout=0.2)) as workers:
+        model = Model()
+        gone = threading.Event()
+        weakref.finalize(model, gone.set)
+        workers.submit(model).result()
+        del model
+        assert gone.wait(10)

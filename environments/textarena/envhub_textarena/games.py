@@ -101,6 +101,7 @@ _REASONS = {
     "it needs a simulator that the library does not install": "BabyAiText",
     "it can leave a player with no legal move, and not end": "Breakthrough-v0-tiny QuantumTicTacToe UltimateTicTacToe",
     "once its deck is empty, a turn can go on for ever": "SpiteAndMalice",
+    "making its rooms takes minutes": "Sokoban-v0-medium",
     "it pays most for the worst choice": "Bandit",
     "it crashes when the puzzle is solved": "FifteenPuzzle",
     "one card named three times counts as a set": "Set",

@@ -42,7 +42,7 @@ class Arena:
         try:
             for policy, episode in plan:
                 started.append(self._workers.submit(partial(one, policy, episode)))
-                started[-1].add_done_callback(lambda _: stop.is_set() or on_end())
+                started[-1].add_done_callback(lambda _: on_end())
             return [outcome(episode, played) for (_, episode), played in zip(plan, started, strict=True)]
         finally:
             stop.set()

@@ -44,7 +44,10 @@ class Host:
 
     async def begin(self, key: str, episode: Episode) -> Event:
         line = self._lines[key] = _Line()
-        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, line.events.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def tell(event: Event) -> None:
+            loop.call_soon_threadsafe(line.events.put_nowait, event)
 
         def policy(turn: Turn) -> Call:
             tell((turn.observation, turn.seed))

@@ -76,7 +76,7 @@ def unpack(parcel: Parcel, get: Callable[[Any], bytes], folder: Path) -> EnvFact
 
 def _part(env: Environment, place: str, files: dict[str, Path]) -> _Part:
     assert isinstance(env.make, partial)
-    settings, named = dict(env.make.keywords), {}
+    settings, named = dict(env.make.keywords), dict[str, str]()
     for key, value in settings.items():
         if path := _as_path(value):
             named[key] = f"{place}/settings/{len(named)}/{path.name}"
@@ -92,13 +92,13 @@ def _part(env: Environment, place: str, files: dict[str, Path]) -> _Part:
         package = manifest.source or _installed_by_pip(str(manifest.package))
         files.update(_listed(package, str(source if manifest.source else source / package.name)))
         moved = {"source": source}
-    return _Part(Manifest(**manifest.model_dump() | moved), settings, named, env.tasks.stamp())
+    return _Part(Manifest.model_validate(manifest.model_dump() | moved), settings, named, env.tasks.stamp())
 
 
 def _rebuilt(name: str, part: _Part, folder: Path) -> Environment:
     settings = part.settings | {key: type(part.settings[key])(folder / path) for key, path in part.files.items()}
     if isinstance(part.code, Manifest):
-        here = Manifest(**part.code.model_dump() | {"source": folder / str(part.code.source)})
+        here = Manifest.model_validate(part.code.model_dump() | {"source": folder / str(part.code.source)})
         env = environment(partial(instantiate, *load_manifest(here), settings), {})
     else:
         env = environment(cloudpickle.loads(part.code), settings)
