@@ -48,7 +48,7 @@ def proxy(url, fault):
 
 
 def is_sample(body):
-    return bool(body) and "seed" in body
+    return bool(body) and body.get("max_tokens") == SMALL["max_tokens"]
 
 
 def sound(result):
@@ -132,14 +132,14 @@ def test_several_servers_share_the_groups_and_one_may_be_lost(small_vllm_url):
 
     class Distinct(Vowels):
         def start(self, task):
-            return f"{task.id:30}"
+            return f"{task.id:200}"
 
     def server(number):
         def watch(path, body):
             if number and 2 in recorded("shared")[0]:
                 return 503, "Gone"
             if is_sample(body) and body["temperature"]:
-                seen[tuple(body["prompt"][:150])].append(number)
+                seen[tuple(body["prompt"][:200])].append(number)
             return None
 
         return proxy(small_vllm_url, watch)
