@@ -76,7 +76,6 @@ GAMES = {
     "SantoriniBaseFixed": Game(2, moves.santorini),
     "SimpleTak": Game(2, listed),
     "Snake": _STEERED,
-    "Stratego": Game(2, listed),
     "Surround": _STEERED,
     "TicTacToe": Game(2, listed, experts.tic_tac_toe),
     "WildTicTacToe": Game(2, listed),
@@ -104,6 +103,7 @@ _REASONS = {
     "making its rooms takes minutes": "Sokoban-v0-medium",
     "it pays most for the worst choice": "Bandit",
     "it crashes when the puzzle is solved": "FifteenPuzzle",
+    "it crashes in some games of random play": "Stratego",
     "one card named three times counts as a set": "Set",
     "it evaluates part of a move as a Python literal": "Tak",
 }
