@@ -19,7 +19,7 @@ class Consonants(Vowels):
 
 def test_groups_follow_the_weights_and_each_environment_has_its_own_score(tiny_model):
     small = {"model": tiny_model, "groups": 4, "group_size": 6, "max_tokens": 8, "eval_tasks": 5, "progress": False}
-    mixed = train([Vowels, Consonants], weights={"Vowels": 3}, steps=2, eval_temperature=1, **small)
+    mixed = train([Vowels, Consonants], spare_groups=0, weights={"Vowels": 3}, steps=2, eval_temperature=1, **small)
     with Store() as store:
         played = [one for step in (1, 2) for one in read_episodes(store, mixed.run, "train", step)]
     assert Counter(one.trajectory.task.partition("/")[0] for one in played) == {"Vowels": 36, "Consonants": 12}
