@@ -145,7 +145,7 @@ def test_several_servers_share_the_groups_and_one_may_be_lost(small_vllm_url):
         return proxy(small_vllm_url, watch)
 
     with server(0) as first, server(1) as second:
-        assert sound(train(Distinct, vllm_url=[first, second], vllm_timeout=5, run="shared", **SMALL))
+        assert sound(train(Distinct, vllm_url=[first, second], vllm_timeout=5, spare_groups=0, run="shared", **SMALL))
     assert sorted(seen.values()) == [[0] * 8] * 6 + [[1] * 8] * 2
 
 
