@@ -28,9 +28,9 @@ async def main():
     draws, held_out, training = random.Random(0), CITIES[:4], CITIES[4:]
     async with TrainableModel("cities") as model:
         before = await play(model, held_out, draws)
-        for _ in range(8):
+        for step in range(1, 9):
             job = await model.train(await play(model, draws.sample(training, 3), draws), learning_rate=5e-4)
-            print(f"step {job['steps'][0]['step']}: reward {job['steps'][0]['reward']:.2f}")
+            print(f"step {step}: reward {job['steps'][0]['reward']:.2f}")
         after = await play(model, held_out, draws)
     for name, groups in (("before", before), ("after", after)):
         print(f"held out, {name}: {fmean(one.reward for group in groups for one in group):.2f}")
