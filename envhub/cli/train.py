@@ -73,6 +73,7 @@ def train(
     """Train a LoRA on an environment with GRPO."""
     import envhub_trainer
     from envhub_trainer.runs.launching import leads
+    from envhub_trainer.runs.resuming import flags_chosen_anew
 
     judging = {"model": judge, "rubric": rubric, "base_url": base_url}
     flags = {
@@ -110,8 +111,7 @@ def train(
     if as_json:
         print_json(asdict(result))
         return
-    again = [("--vllm-url", url) for url in vllm_url or ()] + [("--backend", backend), ("--ray", ray)]
-    where = "".join(f" {flag} {shlex.quote(value)}" for flag, value in again if value)
+    where = flags_chosen_anew(vllm_url or (), backend, ray)
     more = f"--run {result.run} --resume --steps {2 * result.steps or 10}{where}"
     _print_result(result, f"envhub train {shlex.join(envs)} {more}")
 

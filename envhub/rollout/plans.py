@@ -9,8 +9,12 @@ def training_groups(
     tasks: TaskSet, run_seed: int, step: int, start: int, groups: int, size: int
 ) -> list[list[Episode]]:
     """One step's groups, from place `start` of the task stream. A group's rollouts share their task and seed."""
-    drawn = (tasks.at("train", start + group, shuffle=derive_seed("order", run_seed)) for group in range(groups))
-    return [training_group(task.id, run_seed, step, group, size) for group, task in enumerate(drawn)]
+    drawn = (training_task(tasks, run_seed, start + group) for group in range(groups))
+    return [training_group(task, run_seed, step, group, size) for group, task in enumerate(drawn)]
+
+
+def training_task(tasks: TaskSet, run_seed: int, place: int) -> str:
+    return tasks.at("train", place, shuffle=derive_seed("order", run_seed)).id
 
 
 def training_group(task: str, run_seed: int, step: int, group: int, size: int) -> list[Episode]:

@@ -45,6 +45,10 @@ def run_folder(name: str) -> Path:
     return home() / "runs" / name
 
 
+def checkpoint_folder(folder: Path, step: int) -> Path:
+    return folder / "checkpoints" / f"step-{step:08}"
+
+
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
     return {int(path.name[5:]): path for path in sorted(folder.glob("checkpoints/step-" + "[0-9]" * 8))}

@@ -1,6 +1,5 @@
 """Putting a run's model together on this machine."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from envhub_trainer.runs.local_student import LocalStudent
 from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.planning import Plan, make_plan
 from envhub_trainer.runs.position import Position
+from envhub_trainer.runs.resuming import flags_chosen_anew
 from envhub_trainer.runs.rig import Rig
 from envhub_trainer.runs.servers import started_servers
 from envhub_trainer.sampling.alternation import Alternation
@@ -60,7 +60,9 @@ def assembled(
         folder = checkpoints.restore(position, learner) if config.resume else checkpoints.save(position, learner)
         student = LocalStudent(plan.model, config, parts.renderer, parts.sampler, learner, checkpoints)
         facts = {"trained_in": plan.dtype, **(notes or {})}
-        with Rig(run, student, position, plan.max_lag).running(facts, _chosen_anew(config)) as rig:
+        urls, backend = (config.vllm_url, config.backend) if isinstance(config, TrainConfig) else ((), None)
+        again = flags_chosen_anew(urls, backend, config.ray)
+        with Rig(run, student, position, plan.max_lag).running(facts, again) as rig:
             parts.sampler.publish(position.step, folder)
             yield rig, student
 
@@ -112,12 +114,3 @@ def load_network(config: ModelConfig, plan: Plan) -> tuple[Renderer, Network]:
     if plan.fsdp:
         network.shard(device, plan.processes)
     return renderer, network
-
-
-def _chosen_anew(config: RunConfig) -> str:
-    """The flags that resuming needs again."""
-    words = ["--ray", config.ray] if config.ray else []
-    if isinstance(config, TrainConfig):
-        words += [word for url in config.vllm_url for word in ("--vllm-url", url)]
-        words += ["--backend", config.backend] if config.backend else []
-    return f" {shlex.join(words)}" if words else ""

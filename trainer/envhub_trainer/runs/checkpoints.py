@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from envhub.errors import EnvhubError, describe
-from envhub.store.runs import checkpoints_in
+from envhub.store.runs import checkpoint_folder, checkpoints_in
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.model.network import Network
 from envhub_trainer.runs.position import ADAPTER_FILES, Position, damaged
@@ -28,7 +28,7 @@ class Checkpoints:
         self._run, self._root, self._keep = run_folder, run_folder / "checkpoints", keep
 
     def folder(self, step: int) -> Path:
-        return self._root / f"step-{step:08}"
+        return checkpoint_folder(self._run, step)
 
     def save(self, position: Position, learner: Learner) -> Path:
         with _staging(self._root / "partial", self.folder(position.step)) as staged:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from envhub.hub.loading import Environment
+from envhub.rollout.plans import training_task
 from envhub.sdk.seeds import derive_seed
 from envhub_trainer.runs.mixture import can_repeat
 
@@ -19,7 +20,7 @@ class Curriculum:
 
     def draw(self) -> str:
         while True:
-            task = self._env.tasks.at("train", self.drawn, shuffle=derive_seed("order", self._seed)).id
+            task = training_task(self._env.tasks, self._seed, self.drawn)
             self.drawn += 1
             if derive_seed("skip", self._seed, self.drawn) % 2 ** self.solved.get(task, 0) == 0:
                 return task

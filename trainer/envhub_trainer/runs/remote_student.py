@@ -16,7 +16,7 @@ from envhub.rollout.endpoint_policy import EndpointPolicy
 from envhub.sdk.awaiting import wait_for
 from envhub.sdk.endpoint import Endpoint
 from envhub.store.episodes import Played
-from envhub.store.runs import checkpoints_in, run_folder
+from envhub.store.runs import checkpoint_folder, run_folder
 from envhub_trainer.runs.config import ModelConfig, TrainConfig, UpdateConfig
 from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.position import ADAPTER_FILES, Position
@@ -57,7 +57,7 @@ class RemoteStudent:
         wait_for(self.remote.prune(self.config.keep_checkpoints))
 
     def preserve(self, position: Position) -> None:
-        staged, checkpoint = self.folder / "partial", self.folder / "checkpoints" / f"step-{position.step:08}"
+        staged, checkpoint = self.folder / "partial", checkpoint_folder(self.folder, position.step)
         position.write(wait_for(self.remote.download(staged)))
         shutil.rmtree(checkpoint, ignore_errors=True)
         checkpoint.parent.mkdir(exist_ok=True)
@@ -67,7 +67,7 @@ class RemoteStudent:
         self.preserve(position)
         (adapter := self.folder / "adapter").mkdir(exist_ok=True)
         for name in ADAPTER_FILES:
-            shutil.copyfile(checkpoints_in(self.folder)[position.step] / name, adapter / name)
+            shutil.copyfile(checkpoint_folder(self.folder, position.step) / name, adapter / name)
         return adapter
 
 

@@ -1,6 +1,7 @@
 """Finding the run to resume, and checking that nothing has moved under it."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,12 @@ from envhub_trainer.runs.mixture import Sources, environment_for
 Config = TypeVar("Config", bound=RunConfig)
 
 _CHOSEN_ANEW = {"backend", "vllm_url", "ray"}
+
+
+def flags_chosen_anew(vllm_urls: Sequence[str], backend: str | None, ray: str | None) -> str:
+    """What a command that resumes must give again, each with a space before it."""
+    pairs = [*(("--vllm-url", url) for url in vllm_urls), ("--backend", backend), ("--ray", ray)]
+    return "".join(f" {flag} {shlex.quote(value)}" for flag, value in pairs if value)
 
 
 def run_to_resume(store: Store, source: Sources | None, asked: RunConfig) -> Run:

@@ -42,10 +42,8 @@ def started_servers(
     with ExitStack() as stack:
         servers = []
         for number, slot in enumerate(plan.placement.slots):
-            flags, log = (
-                [*_flags(plan, slot, config.lora_rank), *shlex.split(config.vllm_args)],
-                logs / f"vllm-{number}.log",
-            )
+            flags = [*_flags(plan, slot, config.lora_rank), *shlex.split(config.vllm_args)]
+            log = logs / f"vllm-{number}.log"
             server = ManagedVllm(plan.vllm_command, plan.model, flags, _variables(plan, slot), log)
             servers.append(stack.enter_context(closing(server)))
             say(f"Starting vLLM at {server.url}, which takes a minute or more. Its log is {log}")

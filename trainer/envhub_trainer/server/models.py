@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envhub.errors import did_you_mean
-from envhub.store.runs import checkpoints_in
+from envhub.store.runs import checkpoint_folder, checkpoints_in
 from envhub_trainer.runs.position import ADAPTER_FILES
 from envhub_trainer.server.ledger import Ledger
 from envhub_trainer.server.refusals import Refusal
@@ -39,7 +39,7 @@ class Adapter:
 
     @property
     def folder(self) -> Path:
-        return self.home / "checkpoints" / f"step-{self.step:08}"
+        return checkpoint_folder(self.home, self.step)
 
 
 class Models:
