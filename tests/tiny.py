@@ -56,6 +56,7 @@ _MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attent
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 ARCHITECTURES = {
     "llama": ("llama", {}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, **_MIXED}),
     "qwen3": ("qwen3", {}),
     "sliding": ("mistral", {"sliding_window": 4}),
     "half-sliding": ("gemma3_text", _MIXED),
@@ -75,9 +76,13 @@ def model(architecture, **changes):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
 
-def network(architecture="llama", tree=True, **changes):
+def network(architecture="llama", tree=True, fuse=True, **changes):
     """With a LoRA that is not zero, so that it differs from its base and both factors get a gradient."""
-    built = with_lora(model(architecture, **changes), rank=4, alpha=8, seed=0, tree=tree)
+    base = model(architecture, **changes)
+    with torch.no_grad():  # Norms begin as ones and biases as zeros, which would hide their absence.
+        for vector in (one for one in base.parameters() if one.dim() == 1):
+            vector += 0.1 * torch.randn(vector.shape)
+    built = with_lora(base, rank=4, alpha=8, seed=0, tree=tree, fuse=fuse)
     shake(built, 0.05)
     return built
 

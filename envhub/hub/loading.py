@@ -83,6 +83,7 @@ class Environment:
     labels: tuple[str, ...]
     reference: str | None
     """What a user would type to name it: its name or its absolute path. None for a class or a function."""
+    max_reward: float
 
 
 def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
@@ -112,4 +113,5 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
             settings=public_settings(env.config),
             labels=tuple(map(str, env.labels())),
             reference=reference,
+            max_reward=env.max_reward,
         )

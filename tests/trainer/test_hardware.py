@@ -11,7 +11,7 @@ import envhub
 import tiny
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.learning.learner import Learner
-from envhub_trainer.model import attention
+from envhub_trainer.model import layout as layouts
 from envhub_trainer.model.memory import Shape
 from envhub_trainer.runs.placement import GIB, Gpu, Placement, Slot, place
 from envhub_trainer.tokens.tree import TokenTree
@@ -53,7 +53,7 @@ def test_a_dry_run_resolves_the_settings_and_starts_nothing(cli, tiny_model, hom
     code, out, _ = cli("train", "tic-tac-toe", "--model", tiny_model, "--groups", 3, *vllm, "--dry-run", "--json")
     found = json.loads(out)
     config = [found["config"][key] for key in ("groups", "lora_rank", "token_budget", "backend", "max_lag")]
-    assert code == 0 and config == [3, 8, 1024, "vllm", 0] and not (home / "runs").exists()
+    assert code == 0 and config == [3, 8, 1536, "vllm", 0] and not (home / "runs").exists()
     assert found["memory"]["weights"] == 4 * sum(one.numel() for one in tiny.model("llama").parameters())
     assert "vLLM, started on the CPU" in cli("train", "tic-tac-toe", "--model", tiny_model, *vllm, "--dry-run")[1]
 
@@ -75,7 +75,7 @@ def test_masks_that_are_built_again_in_the_backward_pass_give_the_same_gradient(
         return [one.grad for one in learner.network.parameters().values()]
 
     expected = gradient()
-    monkeypatch.setattr(attention, "_MASK_ENTRIES_KEPT", 0)
+    monkeypatch.setattr(layouts, "_MASK_ENTRIES_KEPT", 0)
     torch.testing.assert_close(gradient(), expected, atol=1e-5, rtol=0)
 
 
@@ -83,7 +83,7 @@ def test_masks_that_are_built_again_in_the_backward_pass_give_the_same_gradient(
 def test_a_32000_token_tree_builds_and_keeps_no_dense_mask():
     network = tiny.network(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
     tree, largest, kept = TokenTree(), [0], {}
-    layout = attention.Layout(tree, [tree.insert([5] * 31_000 + [end] * 500) for end in (1, 2)], network.device)
+    layout = layouts.Layout(tree, [tree.insert([5] * 31_000 + [end] * 500) for end in (1, 2)], network.device)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):

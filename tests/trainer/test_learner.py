@@ -9,9 +9,9 @@ from envhub.sdk.trajectory import Tokens
 from envhub_trainer.learning import batch as batching
 from envhub_trainer.learning.learner import Example, Learner, Objective
 from envhub_trainer.learning.losses import LOSSES, LossInput, find_loss, total_loss
-from envhub_trainer.model import attention
+from envhub_trainer.model import layout
 
-TEMPERATURE, KL, ENTROPY = 0.8, 0.1, 0.05
+TEMPERATURE, KL, ENTROPY, SPREAD = 0.8, 0.1, 0.05, 2.0
 network = cache(tiny.network)
 
 
@@ -48,7 +48,7 @@ def gradient(built):
 
 
 def learned(built, episodes, loss, budget):
-    objective = Objective(loss, 0.1, 0.15, 8, KL, ENTROPY)
+    objective = Objective(loss, 0.1, 0.15, 8, KL, ENTROPY, SPREAD)
     statistics = Learner(built, budget).backward(objective, episodes, 0)
     return statistics, gradient(built)
 
@@ -61,13 +61,13 @@ def naive(architecture, loss):
     with torch.no_grad(), built.model.disable_adapter():
         base = torch.cat([tiny.plain_logprobs(built, call.prompt, call.sampled, TEMPERATURE) for call in calls])
     logits = [built.model(torch.tensor([c.prompt + c.sampled])).logits[0, len(c.prompt) - 1 : -1] for c in calls]
-    entropy = torch.distributions.Categorical(logits=torch.cat(logits) / TEMPERATURE).entropy()
+    chances = torch.distributions.Categorical(logits=torch.cat(logits) / TEMPERATURE)
+    explores = torch.tensor([at == 0 or at < len(c.sampled) - 1 for c in calls for at in range(len(c.sampled))])
+    bonus = ENTROPY * chances.entropy() + SPREAD * explores * (chances.probs * (1 - chances.probs)).sum(-1)
     owner = torch.tensor([i for i, example in enumerate(episodes) for call in example.calls for _ in call.sampled])
     advantages = torch.tensor([example.advantage for example in episodes])[owner]
     sampler = torch.tensor([value for call in calls for value in call.logprobs])
-    value = total_loss(
-        loss, LossInput(logprobs, sampler, advantages, owner, 5, 8, 0.1, 0.15), entropy, ENTROPY, base, KL
-    )
+    value = total_loss(loss, LossInput(logprobs, sampler, advantages, owner, 5, 8, 0.1, 0.15), bonus, base, KL)
     value.backward()
     return value.item(), gradient(built)
 
@@ -79,17 +79,18 @@ def assert_same(result, expected):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "sliding", "half-sliding", "capped"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "sliding", "half-sliding", "capped"])
 def test_tree_and_flat_batches_give_the_same_loss_and_gradients(architecture, name):
     tree, flat = network(architecture, True), network(architecture, False)
     assert tree.takes_trees and not flat.takes_trees
     expected = naive(architecture, LOSSES[name])
-    for built, budget in [(tree, 1000), (tree, 24), (flat, 1000)]:
+    assert bool(tree.fused) == (architecture not in ("half-sliding", "capped"))
+    for built, budget in [(tree, 1000), (tree, 24), (network(architecture, True, False), 1000), (flat, 1000)]:
         assert_same(learned(built, examples(architecture), LOSSES[name], budget), expected)
 
 
 def test_small_attention_blocks_logit_slices_and_checkpointed_layers_change_nothing(monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCK", 7)
+    monkeypatch.setattr(layout, "_BLOCK", 7)
     monkeypatch.setattr(batching, "_LOGITS_AT_ONCE", 3 * tiny.VOCABULARY)
     built = tiny.network("half-sliding")
     built.checkpoint_activations()

@@ -42,7 +42,7 @@ def test_losses_and_their_gradients_agree_with_trl(name, kl, bonus, tiny_model, 
 
     owner = mask.nonzero()[:, 0]
     batch = LossInput(logprobs[mask], old[mask], advantages[owner], owner, 8, 7, *LOSSES[name].clip)
-    ours = total_loss(LOSSES[name], batch, entropy[mask], bonus, base[mask] if kl else None, kl)
+    ours = total_loss(LOSSES[name], batch, bonus * entropy[mask], base[mask] if kl else None, kl)
     torch.testing.assert_close(ours, theirs)
     gradients = [torch.autograd.grad(loss, [logprobs, entropy], materialize_grads=True) for loss in (ours, theirs)]
     torch.testing.assert_close(*gradients)

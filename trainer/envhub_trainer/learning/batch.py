@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from envhub.sdk.trajectory import Tokens, shared_length
-from envhub_trainer.model.network import Logits, Network
+from envhub_trainer.learning.exploration import explored
+from envhub_trainer.learning.scores import Bonus, token_scores
+from envhub_trainer.model.network import Network
 from envhub_trainer.tokens.tree import pack, rows
 
-_LOGITS_AT_ONCE = 1 << 24
+_LOGITS_AT_ONCE = 1 << 23
+_SLICES_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Batch:
         self.sampler_logprobs = torch.tensor(
             [value for call in calls for value in call.logprobs], device=network.device
         )
+        self.reused = torch.zeros_like(self.targets, dtype=torch.bool)
+        """Scored from the sampler's own activations, and so no check on it."""
+        explores = [place < explored(call) for call in calls for place in range(len(call.sampled))]
+        self._explores = self.sampler_logprobs.new_tensor(explores)
         sequences = [inputs(call) for call in calls]
         starts = [0, *accumulate(len(call.sampled) for call in calls)]
         self.chunks: list[Chunk] = []
@@ -66,32 +73,25 @@ class Batch:
         self.tree_tokens = sum(chunk.size for chunk in self.chunks)
         self.flat_tokens = sum(_flat_size(episode) for episode in episodes)
 
-    def score(self, chunk: Chunk, entropy_gradient: bool = False) -> tuple[Tensor, Tensor]:
-        """The log-probability and the entropy [tokens] at each of the chunk's sampled tokens."""
-        states, row_of, logits = self._network.forward(chunk.sequences, chunk.counts)
+    def score(self, chunk: Chunk, bonus: Bonus) -> tuple[Tensor, Tensor]:
+        """The log-probability and the bonus [tokens] at each of the chunk's sampled tokens."""
+        states, row_of, logits, reused = self._network.forward(chunk.sequences, chunk.counts)
+        if reused is not None:
+            self.reused[chunk.tokens] = reused[row_of]
         targets = self.targets[chunk.tokens]
         step = max(1, _LOGITS_AT_ONCE // self._network.config.vocab_size)
-        # Logits over a whole vocabulary dwarf everything else, so beyond one slice they are recomputed, not kept.
-        recompute = len(states) > step and torch.is_grad_enabled()
-        scores = states.new_zeros((len(targets), 2), dtype=torch.float32)
+        # Logits over a whole vocabulary dwarf everything else, so beyond a few slices they are recomputed, not kept.
+        scores = states.new_zeros((len(targets), 3), dtype=torch.float32)
         for start in range(0, len(states), step):
             here = ((row_of >= start) & (row_of < start + step)).nonzero()[:, 0]
             given = (logits, states[start : start + step], row_of[here] - start, targets[here], chunk.temperature)
-            if recompute:
-                part = checkpoint(_score, *given, entropy_gradient, use_reentrant=False)
+            if start >= _SLICES_KEPT * step and torch.is_grad_enabled():
+                part = checkpoint(token_scores, *given, bonus, use_reentrant=False)
             else:
-                part = _score(*given, entropy_gradient)
+                part = token_scores(*given, bonus)
             scores = scores.index_copy(0, here, part)
-        return scores[:, 0], scores[:, 1]
-
-
-def _score(
-    logits: Logits, states: Tensor, row_of: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
-) -> Tensor:
-    logprobs = (logits(states) / temperature).log_softmax(-1)
-    spread = logprobs if entropy_gradient else logprobs.detach()
-    entropy = -(spread.exp() * spread).sum(-1)
-    return torch.stack([logprobs[row_of, targets], entropy[row_of]], dim=1)
+        logprobs, entropy, spread = scores.unbind(1)
+        return logprobs, bonus.entropy * entropy + bonus.spread * spread * self._explores[chunk.tokens]
 
 
 def _tree_size(ordered: Sequence[tuple[int, ...]]) -> int:

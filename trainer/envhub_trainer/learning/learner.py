@@ -13,11 +13,13 @@ from envhub.errors import EnvhubError
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.learning.batch import Batch, Chunk, inputs
 from envhub_trainer.learning.losses import LOSSES, Loss, LossInput, kl_to_base, total_loss
+from envhub_trainer.learning.scores import Bonus
 from envhub_trainer.learning.team import Team
 from envhub_trainer.model.hardware import free_unused_memory, is_out_of_memory
 from envhub_trainer.model.network import Network
 
 _ROUNDING = 1e-4
+_NO_BONUS = Bonus()
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Objective:
     max_tokens: int = 256
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
+    spread_weight: float = 0.0
 
 
 class NotFinite(EnvhubError):
@@ -74,7 +77,7 @@ class Learner:
         """Compute the gradient of the replies' mean negative log-likelihood, and return statistics."""
 
         def attempt(batch: Batch, _: list[int]) -> dict[str, float]:
-            logprobs, _entropy = self._through(batch, lambda _, live, __: -live.sum() / len(batch.targets))
+            logprobs, _bonus = self._through(batch, lambda _, live, __: -live.sum() / len(batch.targets))
             return {"loss": -logprobs.mean().item(), "flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
 
         if "loss" not in (statistics := self._in_memory(conversations, attempt)):
@@ -139,11 +142,11 @@ class Learner:
             sizes = len(by_episode), goal.max_tokens, goal.clip_low, goal.clip_high
             return LossInput(logprobs, theirs, advantages, batch.episode, *sizes)
 
-        def whole(logprobs: Tensor, entropy: Tensor) -> Tensor:
-            return total_loss(goal.loss, record(logprobs), entropy, goal.entropy_weight, base, goal.kl_weight)
+        def whole(logprobs: Tensor, bonus: Tensor) -> Tensor:
+            return total_loss(goal.loss, record(logprobs), bonus, base, goal.kl_weight)
 
-        def with_live(at: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            return whole(others.index_copy(0, at, logprobs), torch.zeros_like(others).index_copy(0, at, entropy))
+        def with_live(at: Tensor, logprobs: Tensor, bonus: Tensor) -> Tensor:
+            return whole(others.index_copy(0, at, logprobs), torch.zeros_like(others).index_copy(0, at, bonus))
 
         if goal.kl_weight:
             with self.network.exclusive(), self.network.with_lora_as(self._start):
@@ -151,18 +154,18 @@ class Learner:
         # The loss always sees the whole batch, with one chunk live and the others constant. Their values matter to
         # the live chunk's gradient only if the loss couples tokens, and then they are computed first.
         others = self._through(batch)[0] if not goal.loss.tokenwise and len(batch.chunks) > 1 else sampled
-        logprobs, entropy = self._through(batch, with_live, bool(goal.entropy_weight))
+        logprobs, bonus = self._through(batch, with_live, Bonus(goal.entropy_weight, goal.spread_weight))
         tokens = {"flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
-        statistics = {"loss": whole(logprobs, entropy).item(), **tokens} | _gaps(batch, logprobs, version)
+        statistics = {"loss": whole(logprobs, bonus).item(), **tokens} | _gaps(batch, logprobs, version)
         if base is not None:
             statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
         (pull,) = torch.autograd.grad(goal.loss.terms(record(logprobs.requires_grad_())).sum(), logprobs)
         return statistics | {"clip_fraction": ((pull == 0) & (advantages != 0)).float().mean().item()}
 
     def _through(
-        self, batch: Batch, loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None, of_entropy: bool = False
+        self, batch: Batch, loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None, bonus: Bonus = _NO_BONUS
     ) -> tuple[Tensor, Tensor]:
-        """The log-probability and the entropy at every sampled token.
+        """The log-probability and the bonus at every sampled token.
 
         With a `loss`, which takes a chunk's places and those two, its gradient is accumulated too.
         """
@@ -170,7 +173,7 @@ class Learner:
         for chunk, counts in self._team.share(batch.chunks, self.network.is_sharded):
             try:
                 with torch.set_grad_enabled(loss is not None):
-                    live = torch.stack(batch.score(chunk, of_entropy))
+                    live = torch.stack(batch.score(chunk, bonus))
                     if loss:
                         (loss(chunk.tokens, live[0], live[1]) * counts).backward()
             except (RuntimeError, MemoryError) as error:
@@ -193,5 +196,5 @@ class Learner:
 
 
 def _gaps(batch: Batch, logprobs: Tensor, version: int) -> dict[str, float]:
-    gaps = (logprobs - batch.sampler_logprobs)[batch.versions == version].abs()
+    gaps = (logprobs - batch.sampler_logprobs)[(batch.versions == version) & ~batch.reused].abs()
     return {"logprob_gap": gaps.max().item(), "mean_logprob_gap": gaps.mean().item()} if len(gaps) else {}

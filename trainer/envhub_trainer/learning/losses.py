@@ -94,10 +94,8 @@ def kl_to_base(batch: LossInput, base_logprobs: Tensor) -> Tensor:
     return (difference.exp() - difference - 1) * (batch.logprobs - batch.sampler_logprobs).exp()
 
 
-def total_loss(
-    loss: Loss, batch: LossInput, entropy: Tensor, entropy_weight: float, base_logprobs: Tensor | None, kl_weight: float
-) -> Tensor:
-    total = loss.reduce(batch, loss.terms(batch)) - entropy_weight * entropy.mean()
+def total_loss(loss: Loss, batch: LossInput, bonus: Tensor, base_logprobs: Tensor | None, kl_weight: float) -> Tensor:
+    total = loss.reduce(batch, loss.terms(batch)) - bonus.mean()
     if base_logprobs is not None:
         total = total + kl_weight * loss.reduce(batch, kl_to_base(batch, base_logprobs))
     return total

@@ -65,7 +65,7 @@ class Processes(Team):
         return tuple(received[0])
 
     def spread(self, tensors: Iterable[Tensor]) -> None:
-        with _as_one(tensors) as flat:
+        with _as_one(tensors, write_back=self.rank > 0) as flat:
             distributed.broadcast(flat, 0)
 
     def add_up(self, tensors: Iterable[Tensor]) -> None:
@@ -91,9 +91,11 @@ def joined() -> Iterator[Processes]:
 
 
 @contextmanager
-def _as_one(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    parts = [tensor.data for tensor in tensors]
+def _as_one(tensors: Iterable[Tensor], write_back: bool = True) -> Iterator[Tensor]:
+    """Through `detach`, not `data`, so that fused layers see that the tensors have changed."""
+    parts = [tensor.detach() for tensor in tensors]
     flat = torch.cat([part.flatten() for part in parts])
     yield flat
-    for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
-        part.copy_(values.view_as(part))
+    if write_back:
+        for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
+            part.copy_(values.view_as(part))

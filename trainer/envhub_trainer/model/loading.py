@@ -53,13 +53,13 @@ def _require_whole_model(name: str) -> None:
         raise InputError(f"Cannot load the model {name!r}: that folder has no config.json.")
 
 
-def with_lora(model: Any, rank: int, alpha: float, seed: int, tree: bool = True) -> Network:
+def with_lora(model: Any, rank: int, alpha: float, seed: int, tree: bool = True, fuse: bool = True) -> Network:
     """Add a fresh LoRA on every linear layer but the output head."""
     config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            return Network(get_peft_model(model, config), tree)
+            return Network(get_peft_model(model, config), tree, fuse)
         except (ValueError, AttributeError) as error:
             kind = type(model).__name__
             raise InputError(

@@ -5,25 +5,40 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from envhub_trainer.model.attention import IMPLEMENTATION, Layout, Unsupported
+from envhub_trainer.model.attention import IMPLEMENTATION, Unsupported
+from envhub_trainer.model.fused.stack import Stack, can_fuse
+from envhub_trainer.model.kept import Kept
+from envhub_trainer.model.layout import Layout
 from envhub_trainer.tokens.tree import TokenTree
 
 log = logging.getLogger(__name__)
 
+_FEW_ROWS, _VOCABULARY_AT_ONCE = 128, 4096
+
 Logits = Callable[[Tensor], Tensor]
+
+
+class Pass(NamedTuple):
+    states: Tensor
+    """Of the distinct positions that matter."""
+    rows: Tensor
+    """Each position's row among them."""
+    logits: Logits
+    reused: Tensor | None = None
+    """Which states are the sampler's own."""
 
 
 class Network:
     """`model` may be a PEFT model. The local sampler and the learner use the same one."""
 
-    def __init__(self, model: Any, tree: bool = True) -> None:
+    def __init__(self, model: Any, tree: bool = True, fuse: bool = True) -> None:
         self.model = model.eval()
         self.base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.config = self.base.config.get_text_config()
@@ -35,7 +50,10 @@ class Network:
         """Clear while someone waits for `exclusive`, so that a busy sampler lets go of the lock."""
         self.unclaimed.set()
         self.is_sharded = False
-        self.takes_trees = tree and self._switch_to_trees()
+        self.fused: Stack | None = None
+        self.kept: Kept | None = None
+        """What the local sampler has left for the learner."""
+        self.takes_trees = tree and self._switch_to_trees(fuse)
         if tree and not self.takes_trees:
             log.warning(
                 "%s cannot take a tree attention mask, so batches run as flat rows: the same result, more slowly.",
@@ -76,7 +94,7 @@ class Network:
         mesh = init_device_mesh(device.type, (processes,))
         for module in (*layers, self.base.base_model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
-        self.device, self.is_sharded = device, True
+        self.device, self.is_sharded, self.fused = device, True, None
 
     @contextmanager
     def with_lora_as(self, values: Sequence[Tensor] | None) -> Iterator[None]:
@@ -96,12 +114,15 @@ class Network:
 
     def checkpoint_activations(self) -> None:
         """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout."""
+        self.fused = None
         for layer in self.base.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)
 
     def hidden(self, layout: Layout) -> Tensor:
         """The last hidden state [nodes, width] of each of the layout's nodes."""
+        if self.fused:
+            return self.fused.hidden(layout)
         output = self.base.base_model(
             input_ids=layout.ids, position_ids=layout.positions, use_cache=False, envhub_layout=layout
         )
@@ -110,39 +131,47 @@ class Network:
 
     def head(self, hidden: Tensor) -> Tensor:
         """Float32 logits [nodes, vocabulary]."""
-        logits: Tensor = self.base.get_output_embeddings()(hidden).float()
+        head = self.base.get_output_embeddings()
+        few = self.fused and len(hidden) <= _FEW_ROWS and not torch.is_grad_enabled() and head.bias is None
+        logits: Tensor = _for_few_rows(head.weight, hidden) if few else head(hidden).float()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         if scale != 1:
             logits = logits * scale
         cap = getattr(self.config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def forward(self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int]) -> tuple[Tensor, Tensor, Logits]:
+    def forward(self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int]) -> Pass:
         """Run the sequences, of which only the last `counts[i]` positions matter.
 
-        Returns the states of the distinct such positions, each position's row among them, and the function that
-        turns states into logits. Without trees, every sequence must be a prefix of the first.
+        Without trees, every sequence must be a prefix of the first.
         """
         tree = TokenTree()
         branches = [tree.insert(sequence) for sequence in sequences]
         wanted = [node for branch, count in zip(branches, counts, strict=True) for node in branch.path[-count:]]
         nodes, rows = torch.tensor(wanted, device=self.device).unique(return_inverse=True)
         if self.takes_trees:
-            return self.hidden(Layout(tree, branches, self.device))[nodes], rows, self.head
+            layout = Layout(tree, branches, self.device)
+            if (kept := self.kept) and torch.is_grad_enabled():
+                layout.reuse = kept.find(sequences, branches, nodes)
+            states = self.hidden(layout)[nodes]
+            return Pass(states, rows, self.head, layout.reuse and ~torch.isin(nodes, layout.reuse.missing))
         ids = torch.tensor([sequences[0]], device=self.device)
         logits = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
-        return (logits if len(logits) == len(nodes) else logits[nodes]), rows, Tensor.float
+        return Pass(logits if len(logits) == len(nodes) else logits[nodes], rows, Tensor.float)
 
     @torch.no_grad()
     def logprobs(self, ids: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first, at temperature 1."""
-        states, _, logits = self.forward([tuple(ids[:-1])], [len(ids) - 1])
+        states, _, logits, _ = self.forward([tuple(ids[:-1])], [len(ids) - 1])
         targets = torch.tensor(ids[1:], device=self.device)
         return logits(states).log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
 
     @torch.no_grad()
-    def _switch_to_trees(self) -> bool:
-        """Use tree attention if, on a small tree, it gives what the model's own attention gives on flat rows."""
+    def _switch_to_trees(self, fuse: bool) -> bool:
+        """Use tree attention if, on a small tree, it gives what the model's own attention gives on flat rows.
+
+        Fused layers are tried first, and held to the same.
+        """
         kinds = set(getattr(self.config, "layer_types", None) or ())
         if not kinds <= {"full_attention", "sliding_attention"} or not self.base._supports_attention_backend:
             return False
@@ -151,15 +180,25 @@ class Network:
         original = self.base.config._attn_implementation
         self.base.set_attn_implementation(IMPLEMENTATION)
         self.takes_trees = True
-        try:
-            states, rows, logits = self.forward(flat, [len(row) for row in flat])
-            error = (logits(states)[rows] - expected).abs().mean() / expected.float().std()
-            if error < (1e-3 if self.dtype == torch.float32 else 0.1):
-                return True
-        except (Unsupported, AttributeError, TypeError, RuntimeError):
-            log.debug("The tree probe failed", exc_info=True)
+        for fused in (True, False) if fuse and can_fuse(self.base) else (False,):
+            try:
+                self.fused = Stack(self.base) if fused else None
+                states, rows, logits, _ = self.forward(flat, [len(row) for row in flat])
+                error = (logits(states)[rows] - expected).abs().mean() / expected.float().std()
+                if error < (1e-3 if self.dtype == torch.float32 else 0.1):
+                    return True
+            except (Unsupported, AttributeError, TypeError, ValueError, RuntimeError):
+                log.debug("The tree probe failed", exc_info=True)
         self.base.set_attn_implementation(original)
         return False
+
+
+def _for_few_rows(weight: Tensor, hidden: Tensor) -> Tensor:
+    """As `Projection.forward` does it, in slices that are transposed while they are still in the cache."""
+    logits = hidden.new_empty((len(hidden), len(weight)))
+    for part, out in zip(weight.split(_VOCABULARY_AT_ONCE), logits.split(_VOCABULARY_AT_ONCE, dim=1), strict=True):
+        out.copy_((part @ hidden.T).T)
+    return logits
 
 
 def _usable_context(config: Any) -> int:

@@ -12,6 +12,7 @@ from envhub.errors import InputError
 from envhub.store.runs import run_folder
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.learning.team import Team
+from envhub_trainer.model.hardware import keep_freed_memory
 from envhub_trainer.model.loading import load, with_lora
 from envhub_trainer.model.network import Network
 from envhub_trainer.runs.checkpoints import Checkpoints
@@ -98,7 +99,8 @@ def loaded(
             probe, quantized = renderer.codec.encode(PROBE_TEXT), bool(config.quantize)
             sampler = VllmSampler(replicas, learner.logprobs, probe, network.max_context, alternation, quantized)
         else:
-            sampler = LocalSampler(network, renderer.codec.decode)
+            kept_tokens = plan.token_budget if isinstance(config, TrainConfig) and config.reuse_activations else 0
+            sampler = LocalSampler(network, renderer.codec.decode, kept_tokens=kept_tokens)
             if config.quantize:  # Its kernels round differently for one token and for many.
                 sampler.gap_limit = HALF_PRECISION_GAP
         yield Parts(renderer, learner, stack.enter_context(closing(sampler)))
@@ -106,9 +108,13 @@ def loaded(
 
 def load_network(config: ModelConfig, plan: Plan) -> tuple[Renderer, Network]:
     device = torch.device(plan.device)
+    if device.type == "cpu":
+        keep_freed_memory()
     first = torch.device("cpu") if plan.fsdp else device
     model, renderer = load(plan.model, first, plan.dtype, config.template, bool(config.quantize))
-    network = with_lora(model, config.lora_rank, config.lora_alpha or 2 * config.lora_rank, config.seed, config.tree)
+    fuse = config.fuse_layers and not plan.checkpoint_activations and not plan.fsdp
+    alpha = config.lora_alpha or 2 * config.lora_rank
+    network = with_lora(model, config.lora_rank, alpha, config.seed, config.tree, fuse)
     if plan.checkpoint_activations:
         network.checkpoint_activations()
     if plan.fsdp:

@@ -1,5 +1,6 @@
 """A run's settings, and how their sources combine."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -33,6 +34,7 @@ class ModelConfig(BaseModel):
     quantize: Literal["4bit"] | None = None
     token_budget: int | None = Field(default=None, ge=1)
     tree: bool = True
+    fuse_layers: bool = True
     checkpoint_activations: bool | None = None
 
 
@@ -120,6 +122,7 @@ class UpdateConfig(BaseModel):
     scale_advantages: bool | None = None
     kl_weight: float = Field(default=0.0, ge=0)
     entropy_weight: float = Field(default=0.0, ge=0)
+    spread_weight: float = Field(default=0.0, ge=0)
     max_tokens: int = Field(default=256, ge=1, le=10_000_000)
 
     @property
@@ -150,10 +153,12 @@ class TrainConfig(RunConfig, UpdateConfig, SamplingConfig):
     groups: int = Field(default=4, ge=1, le=4096)
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=0.05, le=10)
+    entropy_floor: float | None = Field(default=None, ge=0, le=20)
 
     judge: RankingJudge | None = None
     judge_weight: float = Field(default=1.0, gt=0, le=1)
 
+    reuse_activations: bool = True
     max_lag: int | None = Field(default=None, ge=0, le=64)
     spare_groups: int | None = Field(default=None, ge=0, le=65_536)
     patience: int = Field(default=50, ge=1)
@@ -230,8 +235,9 @@ def stored_form(config: RunConfig, env: Environment | None, model: str) -> dict[
     """What the store keeps of a run's settings: enough to resume it, and to see that nothing moved under it."""
     resolved = {"method": config.method, "model": model_name(model), "env": env.settings if env else {}}
     pins = {"env_keys_given": sorted(config.env), "task_stamp": env and env.tasks.stamp()}
-    labels = {"labels": env.labels if env else ()}
-    return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins | labels
+    top = env.max_reward if env and math.isfinite(env.max_reward) else None
+    facts = {"labels": env.labels if env else (), "max_reward": top}
+    return config.model_dump(mode="json", exclude={"env", "run", "resume"}) | resolved | pins | facts
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

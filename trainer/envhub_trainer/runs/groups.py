@@ -16,6 +16,7 @@ from envhub.sdk.env import Env, unwrap
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.episodes import Played
 from envhub_trainer.learning.advantages import group_advantages
+from envhub_trainer.learning.exploration import exploration
 from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.mixture import summary_of
 
@@ -90,4 +91,5 @@ def rollout_metrics(env: Environment, played: Sequence[Played]) -> dict[str, Any
         "replies_at_token_limit": sum(call.hit_token_limit for call in calls),
         # The mean surprise of sampled tokens is an unbiased estimate, and is there even when nothing is trained.
         "entropy": -math.fsum(logprobs) / len(logprobs) if logprobs else 0.0,
+        "exploration": exploration(call.tokens for call in calls if call.tokens),
     }

@@ -36,7 +36,10 @@ class LocalStudent:
         return ModelPolicy(self.renderer, self.sampler, temperature, config.max_tokens, config.max_context, lane)
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
-        examples = [Example(_tokens(one.trajectory), one.advantage) for one in played if one.advantage is not None]
+        # A collapsed policy has only groups of equal rewards, so the bonus must reach those too.
+        sound = (one for one in played if one.trajectory.error is None and one.trajectory.calls)
+        chosen = (one for one in sound if one.advantage is not None or config.spread_weight)
+        examples = [Example(_tokens(one.trajectory), one.advantage or 0.0) for one in chosen]
         calls = [tokens for one in played for tokens in _tokens(one.trajectory)]
         trained = [tokens for example in examples for tokens in example.calls]
         is_checked = any(tokens.version == version for tokens in trained)
@@ -88,7 +91,8 @@ def update(
     narrowest = gap_limit / 4 if gap_limit > FLOAT32_GAP else 0.0
     low = max(loss.clip[0], narrowest) if config.clip_low is None else config.clip_low
     high = max(loss.clip[1], narrowest) if config.clip_high is None else config.clip_high
-    objective = Objective(loss, low, high, config.max_tokens, config.kl_weight, config.entropy_weight)
+    weights = config.kl_weight, config.entropy_weight, config.spread_weight
+    objective = Objective(loss, low, high, config.max_tokens, *weights)
     metrics = learner.backward(objective, examples, version)
     if "loss" not in metrics:
         return metrics

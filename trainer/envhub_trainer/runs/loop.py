@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from envhub.hub.loading import Environment
 from envhub.ranking import JudgeReport
+from envhub_trainer.learning.exploration import EntropyFloor
 from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.groups import judge_report, rollout_metrics
 from envhub_trainer.runs.result import TrainResult
@@ -18,7 +19,11 @@ from envhub_trainer.runs.vitals import Vitals
 class Training:
     def __init__(self, env: Environment, config: TrainConfig, rig: Rig) -> None:
         self.env, self.config, self.rig = env, config, rig
-        self._vitals = Vitals(config, rig.run.record.steps().values())
+        history = rig.run.record.steps().values()
+        self._vitals = Vitals(config, history)
+        self._floor = EntropyFloor(
+            config.entropy_floor, (one["exploration"] for one in history if "exploration" in one)
+        )
 
     def run(self) -> TrainResult:
         config, rig = self.config, self.rig
@@ -26,11 +31,11 @@ class Training:
         rig.evaluate_if_due(config.steps)
         with closing(Supply(self.env, config, rig)) as supply:
             for step in range(rig.position.step + 1, config.steps + 1):
-                self._step(step, supply)
+                self.step(step, supply)
                 rig.evaluate_if_due(config.steps)
         return self._result()
 
-    def _step(self, step: int, supply: Supply) -> None:
+    def step(self, step: int, supply: Supply) -> None:
         config, rig, started = self.config, self.rig, time.perf_counter()
         rig.run.progress.begin_step(step, config.steps)
         with rig.run.progress.activity("sampling groups", config.groups) as advance:
@@ -42,9 +47,10 @@ class Training:
         verdicts = sum((group.verdicts for group in harvest.groups), JudgeReport())
         if config.judge:
             metrics["judge"] = asdict(verdicts) | {"problem": None}
+        bonus = {"spread_weight": config.spread_weight + self._floor.weight(metrics["exploration"])}
         with uninterrupted():
             with rig.run.progress.activity("learning"):
-                metrics |= rig.student.learn(config, played, rig.position.step)
+                metrics |= bonus | rig.student.learn(config.model_copy(update=bonus), played, rig.position.step)
             metrics["seconds"] = time.perf_counter() - started
             rig.commit(supply.position(step), config.steps, metrics, played)
         self._vitals.check(metrics, verdicts, error)
@@ -52,7 +58,11 @@ class Training:
     def _result(self) -> TrainResult:
         held_out, history = self.rig.run.record.held_out(), self.rig.run.record.steps().values()
         stall = self._vitals.stall
-        if history and not stall and not any(metrics["trained_groups"] for metrics in history):
+        if (
+            history
+            and not stall
+            and not any(metrics["trained_groups"] or "grad_norm" in metrics for metrics in history)
+        ):
             stall = "Every group had equal rewards, so the adapter has not changed."
         return TrainResult(
             **vars(self.rig.finish()),

@@ -63,6 +63,7 @@ def environment_for(sources: Sources, config: RunConfig) -> Environment:
         settings={name: part.settings for name, part in parts.items()},
         labels=tuple(f"{name}: {label}" for name, part in parts.items() for label in part.labels),
         reference=None,
+        max_reward=math.fsum(shares[name] * part.max_reward for name, part in parts.items()),
         parts=parts,
         shares=shares,
     )

@@ -45,7 +45,7 @@ def make_plan(config: ModelConfig, served: str | None = None) -> Plan:
         model=model_name(config.model or served or hardware.pick_model(hardware.free_memory(device), dtype)),
         device=str(device),
         dtype=dtype,
-        token_budget=config.token_budget or (8192 if on_gpu else 1024),
+        token_budget=config.token_budget or (8192 if on_gpu else 1536),
         checkpoint_activations=on_gpu if config.checkpoint_activations is None else config.checkpoint_activations,
         processes=processes(),
         fsdp=processes() > 1 and (os.environ.get("ACCELERATE_USE_FSDP") == "true" if fsdp is None else fsdp),

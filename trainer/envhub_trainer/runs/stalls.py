@@ -25,7 +25,7 @@ def diagnose(history: Sequence[Mapping[str, Any]]) -> str | None:
     if entropy < max(_LOW_ENTROPY, at_first / _ENTROPY_FALL):
         return (
             f"The policy has collapsed onto one fixed rule: its entropy went from {at_first:.2f} to {entropy:.2f}, and "
-            f"{fact}. Unless the task is solved, start again with a lower learning_rate or a kl_weight."
+            f"{fact}. Unless the task is solved, start again with a higher entropy_floor or a lower learning_rate."
         )
     return (
         f"No signal: the replies vary, but {fact}. If every rollout fails, use an easier setting, partial credit or a "

@@ -42,7 +42,7 @@ class Vitals:
                 f"The gradient was not finite in {_IN_A_ROW} steps in a row, and none of them was applied. Lower the "
                 "learning rate, or use dtype float32."
             )
-        self._idle = 0 if "grad_norm" in metrics else self._idle + 1
+        self._idle = 0 if "grad_norm" in metrics and metrics["trained_groups"] else self._idle + 1
         if self._idle >= self._config.patience:
             cause = "No episode fitted in memory." if metrics.get("too_long") else self.stall or ""
             raise EnvhubError(f"Nothing has been learned in {self._idle} steps, which is `patience`. {cause}".strip())

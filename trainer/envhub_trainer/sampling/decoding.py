@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from envhub_trainer.model.attention import Layout, NodeCache
+from envhub_trainer.model.kept import Kept
+from envhub_trainer.model.layout import Layout, NodeCache
 from envhub_trainer.model.network import Network
 from envhub_trainer.tokens.tree import Branch, TokenTree
 
@@ -19,11 +20,11 @@ class Decoder(Protocol):
     computed: int
     """Tokens that have gone through the model."""
 
-    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int, trained_on: bool) -> bool:
         """Take on a job, unless its tokens would not fit beside those of the jobs under way."""
 
-    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
-        """Append tokens to each job, none to one just admitted, and return logits [jobs, vocabulary]."""
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> tuple[Tensor, list[int]]:
+        """Append tokens to each job, none to one just admitted, and return the distinct logits and each job's row."""
 
     def release(self, job: Hashable) -> None: ...
 
@@ -31,36 +32,46 @@ class Decoder(Protocol):
 class TreeDecoder:
     """All jobs live in one token tree whose nodes stay cached, so a shared prefix or an earlier turn is free."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, capacity: int, kept_tokens: int = 0) -> None:
+        """The activations of up to `kept_tokens` are left for the learner."""
         self.computed = 0
         self._network, self._capacity = network, capacity
         self._tree, self._cache = TokenTree(), NodeCache()
+        self._kept_tokens = kept_tokens if network.fused else 0
         self._pending: list[Branch] = []
+        self._to_keep: list[int] = []
+        self._trained_on: set[Hashable] = set()
         self._paths: dict[Hashable, list[int]] = {}
         self._longest: dict[Hashable, int] = {}
         self._finished: deque[list[int]] = deque(maxlen=_FINISHED_KEPT)
+        self._keep_afresh()
 
-    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int, trained_on: bool) -> bool:
         if self._spare() < self._cost(prompt, max_tokens) and self._finished:
             self._evict(len(prompt) + max_tokens)
         if self._spare() < self._cost(prompt, max_tokens) and self._paths:
             return False
         self._paths[job], self._longest[job] = [], len(prompt) + max_tokens
+        if trained_on:
+            self._trained_on.add(job)
         for start in range(0, len(prompt), _PREFILL_TOKENS):
-            self._extend(job, prompt[start : start + _PREFILL_TOKENS])
+            self._extend(job, prompt[start : start + _PREFILL_TOKENS], trained_on)
         return True
 
-    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
-        for job, ids in tokens.items():
-            self._extend(job, ids)
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> tuple[Tensor, list[int]]:
+        # A token of a prompt saves as much as one of a reply, and more episodes need it. So prompts come first.
+        has_room = self._capacity - self._spare() <= self._kept_tokens
+        for job in sorted(tokens, key=self._paths.__getitem__):  # Neighbours then share most of their keys.
+            self._extend(job, tokens[job], job in self._trained_on and has_room)
         self._compute()
         ends = [self._paths[job][-1] for job in tokens]
         row = {node: index for index, node in enumerate(dict.fromkeys(ends))}
-        return self._network.head(self._cache.read("hidden", list(row)))[[row[node] for node in ends]]
+        return self._network.head(self._cache.read("hidden", list(row))), [row[node] for node in ends]
 
     def release(self, job: Hashable) -> None:
         self._finished.append(self._paths.pop(job))
         del self._longest[job]
+        self._trained_on.discard(job)
 
     def _cost(self, prompt: Sequence[int], max_tokens: int) -> int:
         return len(prompt) - len(self._tree.match(prompt)) + max_tokens
@@ -69,20 +80,26 @@ class TreeDecoder:
         promised = sum(self._longest[job] - len(path) for job, path in self._paths.items())
         return self._capacity - len(self._tree) - promised
 
-    def _extend(self, job: Hashable, ids: Sequence[int]) -> None:
+    def _extend(self, job: Hashable, ids: Sequence[int], keep: bool = False) -> None:
         branch = self._tree.insert(ids, after=self._paths[job])
         self._paths[job] = branch.path
         if branch.fresh:
             if sum(other.fresh for other in self._pending) + branch.fresh > _PREFILL_TOKENS:
                 self._compute()
             self._pending.append(branch)
+            self._to_keep += branch.path[-branch.fresh :] if keep else ()
 
     def _compute(self) -> None:
         if self._pending:
             layout = Layout(self._tree, self._pending, self._network.device, self._cache)
+            layout.keeping = self._kept.room_for(self._to_keep, layout.start)
             self._cache.write("hidden", layout.start, self._network.hidden(layout))
             self.computed += layout.ids.shape[1]
-            self._pending = []
+            self._pending, self._to_keep = [], []
+
+    def _keep_afresh(self) -> None:
+        self._kept = Kept(self._tree, self._kept_tokens)
+        self._network.kept = self._kept if self._kept_tokens else None
 
     def _evict(self, needed: int) -> None:
         """Keep the jobs under way, and the latest finished ones while half of the room stays free."""
@@ -101,6 +118,7 @@ class TreeDecoder:
         while finished and len(self._tree) + len(finished[-1]) <= room:
             self._finished.appendleft(carry(finished.pop()))
         self._cache.keep(kept)
+        self._keep_afresh()
 
 
 class FlatDecoder:
@@ -114,14 +132,15 @@ class FlatDecoder:
         self._unread: dict[Hashable, list[int]] = {}
         self._caches: dict[Hashable, dict[str, Any]] = {}
 
-    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
+    def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int, trained_on: bool) -> bool:
         if len(self._unread) >= self._MOST_JOBS:
             return False
         self._unread[job], self._caches[job] = list(prompt), {}
         return True
 
-    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> Tensor:
-        return torch.stack([self._next(job, [*self._unread[job], *ids]) for job, ids in tokens.items()])
+    def advance(self, tokens: Mapping[Any, Sequence[int]]) -> tuple[Tensor, list[int]]:
+        logits = [self._next(job, [*self._unread[job], *ids]) for job, ids in tokens.items()]
+        return torch.stack(logits), list(range(len(logits)))
 
     def release(self, job: Hashable) -> None:
         del self._unread[job], self._caches[job]

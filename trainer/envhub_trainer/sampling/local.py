@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,7 +37,9 @@ class _Job:
 class LocalSampler:
     """One thread decodes every live request together. Requests join and leave between tokens."""
 
-    def __init__(self, network: Network, decode: Decode, cache_tokens: int | None = None) -> None:
+    def __init__(self, network: Network, decode: Decode, cache_tokens: int | None = None, kept_tokens: int = 0) -> None:
+        """`kept_tokens` is how many tokens' activations may be left for the learner."""
+        self._kept_tokens = kept_tokens
         self.max_context = network.max_context
         self.gap_limit = FLOAT32_GAP if network.dtype == torch.float32 else HALF_PRECISION_GAP
         self._network, self._decode = network, decode
@@ -84,7 +86,9 @@ class LocalSampler:
 
     def _fresh_decoder(self) -> Decoder:
         network = self._network
-        return TreeDecoder(network, self._cache_tokens) if network.takes_trees else FlatDecoder(network)
+        return (
+            TreeDecoder(network, self._cache_tokens, self._kept_tokens) if network.takes_trees else FlatDecoder(network)
+        )
 
     def _serve(self) -> None:
         waiting: deque[_Job] = deque()
@@ -115,6 +119,7 @@ class LocalSampler:
             waiting.clear()
         elif len(live) > 1:
             self._most_jobs, self._cache_tokens = len(live) // 2, max(1, self._cache_tokens // 2)
+            self._kept_tokens //= 2
             waiting.extendleft(_Job(job.request, random.Random(job.request.seed), job.result) for job in live)
         else:
             for job in live:
@@ -127,28 +132,28 @@ class LocalSampler:
 
     def _collect(self, waiting: deque[_Job], timeout: float | None) -> None:
         """Take what has arrived. Once one request comes, wait a moment for the rest of its wave."""
-        try:
-            while len(waiting) < _MOST_JOBS:
-                job = self._arrivals.get(timeout=timeout)
-                if job is None:
-                    return
-                waiting.append(job)
+        wave: list[_Job] = []
+        with suppress(queue.Empty):
+            while len(waiting) + len(wave) < _MOST_JOBS and (job := self._arrivals.get(timeout=timeout)):
+                wave.append(job)
                 timeout = _QUIET_SECONDS
-        except queue.Empty:
-            pass
+        waiting.extend(sorted(wave, key=lambda job: job.request.prompt))
 
     def _admit(self, waiting: deque[_Job], live: list[_Job]) -> None:
         while waiting and len(live) < self._most_jobs:
             live.append(job := waiting.popleft())  # First, since admitting it may be what runs out of memory.
-            if not self.decoder.admit(job, job.request.prompt, job.request.max_tokens):
+            if not self.decoder.admit(job, job.request.prompt, job.request.max_tokens, job.request.temperature > 0):
                 waiting.appendleft(live.pop())
                 return
 
     def _draw_next(self, live: list[_Job]) -> list[_Job]:
         """Draw one token for each job, and return those that go on."""
-        logits = self.decoder.advance({job: job.sampled[-1:] for job in live})
-        temperatures = logits.new_tensor([job.request.temperature for job in live])
-        tokens, logprobs = _draw(logits, temperatures, logits.new_tensor([job.draws.random() for job in live]))
+        logits, rows = self.decoder.advance({job: job.sampled[-1:] for job in live})
+        tokens, logprobs = _draw(
+            logits,
+            [(row, job.request.temperature) for row, job in zip(rows, live, strict=True)],
+            [job.draws.random() for job in live],
+        )
         going_on = []
         for job, token, logprob in zip(live, tokens, logprobs, strict=True):
             job.sampled.append(token)
@@ -168,16 +173,29 @@ class LocalSampler:
         return any(stop in self._decode(job.sampled[-len(stop.encode()) - 1 :]) for stop in request.stop)
 
 
-def _draw(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[list[int], list[float]]:
-    """Invert each row's distribution at its own uniform number, so a reply does not depend on its batch."""
-    greedy = temperatures == 0
-    logprobs = (logits / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1)
+def _draw(logits: Tensor, sources: list[tuple[int, float]], uniforms: list[float]) -> tuple[list[int], list[float]]:
+    """Each source is a row of `logits` and a temperature.
+
+    Its distribution is inverted at its own uniform number, so a reply does not depend on its batch.
+    """
+    distinct = {source: index for index, source in enumerate(dict.fromkeys(sources))}
+    if list(distinct) != [(row, 1) for row in range(len(logits))]:
+        logits = logits[[row for row, _ in distinct]].div_(logits.new_tensor([[heat or 1] for _, heat in distinct]))
+    chances = logits.softmax(-1)
+    cumulative = chances.cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
         raise EnvhubError("The model's logits are not finite. Lower the learning rate, or use dtype float32.")
-    points = uniforms.clamp(min=1e-30)[:, None] * cumulative[:, -1:]
-    tokens = torch.where(greedy, logits.argmax(-1), torch.searchsorted(cumulative, points)[:, 0])
-    return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    points: list[list[float]] = [[] for _ in distinct]
+    rows, columns = [distinct[source] for source in sources], []
+    for row, uniform in zip(rows, uniforms, strict=True):
+        columns.append(len(points[row]))
+        points[row].append(max(uniform, 1e-30))
+    most = max(columns) + 1
+    padded = logits.new_tensor([own + own[:1] * (most - len(own)) for own in points])
+    drawn = torch.searchsorted(cumulative, padded * cumulative[:, -1:])
+    if greedy := [row for (_, heat), row in distinct.items() if not heat]:
+        drawn[greedy] = logits[greedy].argmax(-1, keepdim=True)
+    return drawn[rows, columns].tolist(), chances.gather(1, drawn)[rows, columns].log().tolist()
 
 
 def _tokens_that_fit(network: Network) -> int:

@@ -1,0 +1,83 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tiny
+from envhub_trainer.learning.learner import Example, Learner, Objective
+from envhub_trainer.learning.losses import LOSSES
+from envhub_trainer.model import layout
+from envhub_trainer.model.fused import projection
+from envhub_trainer.sampling.local import LocalSampler
+from envhub_trainer.sampling.sampler import Request
+from runs import weights
+
+GOAL = Objective(LOSSES["dapo"], 0.2, 0.2)
+
+
+def sampled(built, kept_tokens, **options):
+    """Twelve episodes of two turns, on three tasks that share a system prompt."""
+
+    def play(number):
+        first = local.sample(Request((*range(30), *[50 + number % 3] * 20), 5, 0.8, number))
+        second = local.sample(Request((*first.prompt, *first.sampled, 7, 8, 9), 4, 0.8, number))
+        return Example([first, second], number % 4 - 1.4)
+
+    with closing(LocalSampler(built, str, kept_tokens=kept_tokens, **options)) as local, ThreadPoolExecutor(12) as pool:
+        return list(pool.map(play, range(12)))
+
+
+def learned(built, examples, budget=1000, goal=GOAL):
+    """The statistics, the gradient, and how many tokens went forwards."""
+    sizes = []
+    with built.base.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
+        statistics = Learner(built, budget).backward(goal, examples, 0)
+    return statistics, torch.cat([one.grad.flatten() for one in built.parameters().values()]), sum(sizes)
+
+
+def assert_same(gradient, expected):
+    assert expected.abs().max() > 1e-3 and (gradient - expected).abs().max() < 1e-4 * expected.abs().max()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "sliding"])
+@pytest.mark.parametrize(("kept_tokens", "budget"), [(1000, 1000), (1000, 70), (60, 1000), (130, 90)])
+def test_the_samplers_activations_give_the_flat_gradient_with_less_work(architecture, kept_tokens, budget, monkeypatch):
+    monkeypatch.setattr(layout, "_BLOCK", 40)
+    monkeypatch.setattr(projection, "_FEW_ROWS", 20)
+    examples = sampled(built := tiny.network(architecture), kept_tokens)
+    statistics, gradient, computed = learned(built, examples, budget)
+    assert_same(gradient, learned(tiny.network(architecture, tree=False), examples)[1])
+    assert statistics["logprob_gap"] < 1e-4
+    assert 0 < computed <= statistics["tree_tokens"] * (0.1 if kept_tokens == 1000 else 0.8)
+
+
+def test_a_cache_that_evicts_and_a_kl_term_that_swaps_the_weights_change_nothing():
+    goal = replace(GOAL, kl_weight=0.5)
+    examples = sampled(built := tiny.network(), 1000, cache_tokens=130)
+    assert_same(learned(built, examples, goal=goal)[1], learned(tiny.network(tree=False), examples, goal=goal)[1])
+
+
+def test_activations_of_other_weights_are_not_used_and_the_gap_shows_it():
+    examples, flat = sampled(built := tiny.network(), 1000), tiny.network(tree=False)
+    for one in (built, flat):
+        tiny.shake(one, 0.05, seed=2)
+    statistics, gradient, computed = learned(built, examples)
+    assert_same(gradient, learned(flat, examples)[1])
+    assert computed == statistics["tree_tokens"] and statistics["mean_logprob_gap"] > 0.05
+
+
+def test_reuse_does_not_water_down_the_gap_of_a_learner_that_attends_wrongly(monkeypatch):
+    examples = sampled(built := tiny.network(), 1000)
+    mask = layout.Block.mask
+    monkeypatch.setattr(layout.Block, "mask", lambda block, window, *rest: mask(block, 2, *rest))
+    with_reuse, built.kept = learned(built, examples)[0], None
+    assert with_reuse["mean_logprob_gap"] > learned(built, examples)[0]["mean_logprob_gap"] / 3 > 0.05
+
+
+def test_a_run_ends_with_the_same_weights_with_and_without_the_shortcuts(quick):
+    plain = weights(quick(fuse_layers=False, learning_rate=1e-3))
+    for reuse in (True, False):
+        fast = weights(quick(reuse_activations=reuse, learning_rate=1e-3))
+        torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)

@@ -1,0 +1,1 @@
+"""Llama-style layers on a CPU, with the LoRA merged in and a backward pass of their own."""

@@ -1,0 +1,86 @@
+"""Tree attention and its gradient. The query heads that share a key head go through as extra rows."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from envhub_trainer.model.layout import Block, Layout
+
+
+@dataclass(frozen=True)
+class Heads:
+    shared: int
+    """Key heads."""
+    group: int
+    """Query heads for each."""
+    width: int
+    scale: float
+    window: int | None
+
+    def by_head(self, rows: Tensor) -> Tensor:
+        """[nodes, shared * group * width] to [shared, nodes, group, width]."""
+        return rows.unflatten(1, (self.shared, self.group, self.width)).transpose(0, 1)
+
+    def split(self, pairs: Tensor) -> tuple[Tensor, ...]:
+        """[nodes, 2 * shared * width] to keys and values [shared, nodes, width]."""
+        return pairs.view(len(pairs), 2, self.shared, self.width).permute(1, 2, 0, 3).unbind()
+
+
+class TreeAttention:
+    """For one pass, whose forward half may have only the nodes `asked` as queries."""
+
+    def __init__(self, layout: Layout, asked: Tensor | None = None) -> None:
+        self._layout = layout
+        self._parts: list[tuple[Block, Tensor | None, slice]] = [(one, None, one.queries) for one in layout.blocks]
+        if asked is not None:
+            spans = [block.queries for block in layout.blocks]
+            rows = [asked[(asked >= span.start) & (asked < span.stop)] - span.start for span in spans]
+            ends = accumulate(map(len, rows))
+            parts = zip(layout.blocks, rows, ends, strict=True)
+            self._parts = [(block, own, slice(end - len(own), end)) for block, own, end in parts if len(own)]
+
+    def forward(self, heads: Heads, queries: Tensor, pairs: Tensor, out: Tensor) -> None:
+        queries, out = heads.by_head(queries).contiguous(), heads.by_head(out)
+        for block, rows, span in self._parts:
+            mask = self._mask(heads, block)
+            if rows is not None:
+                mask = mask.unflatten(0, (-1, heads.group)).index_select(0, rows).flatten(0, 1)
+            keys, values = heads.split(_seen_by(block, pairs))
+            own = queries[None, :, span].flatten(2, 3)
+            mixed = scaled_dot_product_attention(own, keys[None], values[None], mask, scale=heads.scale)
+            out[:, span] = mixed[0].unflatten(1, (-1, heads.group))
+
+    def backward(self, heads: Heads, projected: Tensor, mixed: Tensor, gradient: Tensor) -> Tensor:
+        """`projected` has the queries, keys and values side by side, and so has the result."""
+        size, result = mixed.shape[1], torch.zeros_like(projected)
+        pairs, of_pairs, of_queries = (
+            projected[:, size:].contiguous(),
+            result[:, size:],
+            heads.by_head(result[:, :size]),
+        )
+        queries = heads.by_head(projected[:, :size]).contiguous().mul(heads.scale)
+        baseline = heads.by_head(mixed * gradient).sum(-1, keepdim=True).neg_().contiguous()
+        gradient = heads.by_head(gradient).contiguous()
+        for block in self._layout.blocks:
+            own, pull, less = (one[:, block.queries].flatten(1, 2) for one in (queries, gradient, baseline))
+            keys, values = heads.split(_seen_by(block, pairs))
+            weights = torch.baddbmm(self._mask(heads, block), own, keys.mT).softmax(-1)
+            of_scores = torch.baddbmm(less, pull, values.mT).mul_(weights)
+            of_queries[:, block.queries] = (of_scores @ keys).unflatten(1, (-1, heads.group))
+            of_seen = own.new_empty((2, *keys.shape))
+            torch.bmm(of_scores.mT, own, out=of_seen[0])
+            torch.bmm(weights.mT, pull, out=of_seen[1])
+            for nodes, places in block.runs:
+                of_pairs[nodes].unflatten(1, (2, heads.shared, -1)).add_(of_seen[:, :, places].permute(2, 0, 1, 3))
+        of_queries.mul_(heads.scale)
+        return result
+
+    def _mask(self, heads: Heads, block: Block) -> Tensor:
+        return block.mask(heads.window, torch.float32, not self._layout.is_long, heads.group)
+
+
+def _seen_by(block: Block, pairs: Tensor) -> Tensor:
+    return pairs[block.keys] if isinstance(block.keys, slice) else pairs.index_select(0, block.keys)

@@ -1,0 +1,109 @@
+"""All of a model's layers as one step for autograd."""
+
+import threading
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from envhub_trainer.model.fused.attention import TreeAttention
+from envhub_trainer.model.fused.layer import Layer, Rotation
+from envhub_trainer.model.kept import Reuse
+from envhub_trainer.model.layout import Layout
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_LARGEST_COPY = 2 << 30
+
+
+def can_fuse(base: Any) -> bool:
+    """In 16 bits, merging would round a small update away. And the merged weights are a second copy, in memory."""
+    if base.config.model_type not in _FAMILIES or base.config.hidden_act != "silu":
+        return False
+    weights = list(base.base_model.layers.parameters())
+    plain = all(one.dtype == torch.float32 and one.device.type == "cpu" for one in weights)
+    return plain and sum(one.nbytes for one in weights) <= _LARGEST_COPY
+
+
+class Stack:
+    @torch.no_grad()
+    def __init__(self, base: Any) -> None:
+        self._model = base.base_model
+        self._layers = [Layer(module) for module in self._model.layers]
+        self._projections = [projection for layer in self._layers for projection in layer.projections]
+        self._factors = [factor for projection in self._projections for factor in projection.factors]
+        self._merged: Hashable = None
+        self._merging = threading.Lock()
+
+    def hidden(self, layout: Layout) -> Tensor:
+        """The last hidden states."""
+        if torch.is_grad_enabled() and self._factors:
+            state = _Differentiable.apply(self, layout, *self._factors)
+        else:
+            with torch.no_grad():
+                state = self.forward(layout, None)[0]
+        normed: Tensor = self._model.norm(state)
+        return normed
+
+    def forward(self, layout: Layout, saved: list[Tensor] | None) -> tuple[Tensor, Reuse | None]:
+        weights = self._merge()
+        reuse = layout.reuse if layout.reuse and layout.reuse.kept.weights == weights else None
+        asked = reuse.missing if reuse else slice(None)
+        state = self._model.embed_tokens(layout.ids[:, asked])[0]
+        rotation, attention = self._rotation(state, layout, asked), TreeAttention(layout, reuse and reuse.missing)
+        for index, layer in enumerate(self._layers):
+            all_pairs = partial(_all_pairs, layout, reuse, index, layer.pair_columns)
+            state, activations = layer.forward(state, rotation, attention, all_pairs)
+            if saved is not None:
+                saved.append(activations)
+            if layout.keeping:
+                layout.keeping.write(index, activations)
+        if layout.keeping:
+            layout.keeping.write(len(self._layers), state)
+            layout.keeping.finish(weights)
+        return reuse.joined(len(self._layers), state) if reuse else state, reuse
+
+    def backward(self, layout: Layout, reuse: Reuse | None, saved: list[Tensor], gradient: Tensor) -> list[Tensor]:
+        rotation, attention = self._rotation(gradient, layout, slice(None)), TreeAttention(layout)
+        gradients: list[Tensor] = []
+        for index, layer in reversed(list(enumerate(self._layers))):
+            activations = reuse.joined(index, saved.pop()) if reuse else saved.pop()
+            gradient, own = layer.backward(gradient, activations, rotation, attention, not index)
+            gradients = own + gradients
+        return gradients
+
+    def _rotation(self, like: Tensor, layout: Layout, nodes: Tensor | slice) -> Rotation:
+        cos, sin = self._model.rotary_emb(like, layout.positions[:, nodes])
+        return Rotation(cos[0], sin[0])
+
+    def _merge(self) -> Hashable:
+        """Follow the LoRA, whose factors change in place, or are swapped, or are switched off. Names its state."""
+        is_on = not getattr(self._model.layers[0].mlp.down_proj, "disable_adapters", False)
+        weights = (is_on, *((factor._version, factor.data_ptr()) for factor in self._factors))
+        with self._merging:
+            if weights != self._merged:
+                self._merged = None
+                for projection in self._projections:
+                    projection.merge(is_on)
+                self._merged = weights
+        return weights
+
+
+def _all_pairs(layout: Layout, reuse: Reuse | None, layer: int, columns: slice, activations: Tensor) -> Tensor:
+    if layout.cache is not None:
+        return layout.cache.write(layer, layout.start, activations[:, columns])
+    return reuse.joined(layer, activations, columns) if reuse else activations[:, columns].contiguous()
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, stack: Stack, layout: Layout, *factors: Tensor) -> Tensor:
+        saved: list[Tensor] = []
+        state, reuse = stack.forward(layout, saved)
+        context.pull_back = partial(stack.backward, layout, reuse, saved)
+        return state
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *context.pull_back(gradient)
