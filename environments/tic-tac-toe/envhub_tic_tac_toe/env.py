@@ -9,6 +9,7 @@ import envhub
 from envhub_tic_tac_toe import rules
 
 RULES = "Tic-tac-toe. You are X. Cells are 1 to 9, row by row. Reply with the number of one free cell."
+LEGEND = "X= and O= give the cells that each has, a digit each."
 SCORES = {"win": 1.0, "draw": 0.5, "loss": 0.0}
 ILLEGAL_REWARD = -1.0
 CREDIT_PER_LEGAL_MOVE = 0.1
@@ -23,6 +24,8 @@ class TicTacToe(envhub.Env):
         """Who starts. With `either`, the seed decides."""
         history: bool = False
         """Keep earlier turns in the context, instead of showing only the current board."""
+        board: Literal["lists", "grid"] = "lists"
+        """Show each side's cells as digits, or draw three rows."""
 
     config: Config
     min_reward = ILLEGAL_REWARD
@@ -35,7 +38,7 @@ class TicTacToe(envhub.Env):
         opponent_starts = self.np_random.random() < 0.5
         if self.config.first == "opponent" or (self.config.first == "either" and opponent_starts):
             self._opponent_moves()
-        return [envhub.Message.system(RULES), self._view()]
+        return [self._rules(), self._view()]
 
     def respond(self, message: envhub.Message) -> envhub.Step:
         cell = read_move(message.text)
@@ -55,7 +58,7 @@ class TicTacToe(envhub.Env):
             return envhub.Step(ending, rewards=rewards, metrics=_metrics(result), done=True)
         if self.config.history:
             return envhub.Step(self._view(), rewards=rewards)
-        return envhub.Step(observation=[envhub.Message.system(RULES), self._view()], rewards=rewards)
+        return envhub.Step(observation=[self._rules(), self._view()], rewards=rewards)
 
     def expert(self, rng: np.random.Generator) -> str:
         return str(rng.choice(rules.best_moves(self.board, "X")))
@@ -70,9 +73,15 @@ class TicTacToe(envhub.Env):
     def _grid(self) -> str:
         return "\n".join(" ".join(self.board[row : row + 3]) for row in (0, 3, 6))
 
+    def _rules(self) -> envhub.Message:
+        return envhub.Message.system(RULES if self.config.board == "grid" else f"{RULES} {LEGEND}")
+
     def _view(self) -> envhub.Message:
-        free = ", ".join(map(str, rules.free_cells(self.board)))
-        return envhub.Message.user(f"{self._grid()}\nPick one number: {free}")
+        free = [str(cell) for cell in rules.free_cells(self.board)]
+        if self.config.board == "grid":
+            return envhub.Message.user(f"{self._grid()}\nPick one number: {', '.join(free)}")
+        own, other = ("".join(str(cell) for cell, at in enumerate(self.board, 1) if at == mark) for mark in "XO")
+        return envhub.Message.user(f"X={own} O={other} Pick one number:{','.join(free)}")
 
 
 def read_move(text: str) -> int | None:

@@ -50,7 +50,7 @@ def test_random_play_scores_a_half_and_is_never_illegal():
 
 @pytest.mark.parametrize(("first", "marks"), [("model", {0}), ("opponent", {1}), ("either", {0, 1})])
 def test_either_side_may_start(first, marks):
-    env = envhub.make("tic-tac-toe", first=first)
+    env = envhub.make("tic-tac-toe", first=first, board="grid")
     assert {env.reset(seed=seed)[0].messages[-1].text.count("O") for seed in range(20)} == marks
 
 
@@ -68,7 +68,7 @@ def test_a_reply_that_is_not_one_cell_ends_the_game_below_a_loss(reply):
 def test_a_move_may_have_words_around_it_and_cannot_be_made_twice(reply):
     env = envhub.make("tic-tac-toe", first="model")
     env.reset(seed=0)
-    assert env.step(reply)[0].messages[-1].text.split()[4] == "X"
+    assert env.step(reply)[0].messages[-1].text.startswith("X=5 O=")
     assert env.step(reply)[4]["metrics"]["illegal"] == 1
 
 
@@ -77,3 +77,17 @@ def test_history_decides_what_the_model_sees(history, roles):
     env = envhub.make("tic-tac-toe", first="model", history=history)
     env.reset(seed=0)
     assert "".join(message.role[0] for message in env.step("5")[0].messages) == roles
+
+
+def test_both_boards_show_the_same_position_and_its_free_cells():
+    seen = {}
+    for board in ("lists", "grid"):
+        env = envhub.make("tic-tac-toe", first="model", board=board)
+        env.reset(seed=0)
+        env.unwrapped.board = "XO...O.XO"
+        env.unwrapped._opponent_moves = lambda: None
+        seen[board] = env.step("5")[0].messages[-1].text
+    assert seen == {
+        "lists": "X=158 O=269 Pick one number:3,4,7",
+        "grid": "X O .\n. X O\n. X O\nPick one number: 3, 4, 7",
+    }
