@@ -11,6 +11,13 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(autouse=True)
+def _no_references(request, monkeypatch):
+    """So that other tests' boards hold only the results that they made."""
+    if not request.node.get_closest_marker("references"):
+        monkeypatch.setattr("envhub.evaluation.references.folders", dict)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama with SmolLM2's chat template."""

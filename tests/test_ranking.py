@@ -107,7 +107,7 @@ def test_the_command_reports_the_judge_and_stops_if_it_never_ranks(cli, tiny_mod
     assert code == 0 and "Judge: 3 groups, with 0 dropped" in out
     with serve(lambda *request: completion("All good!")) as url:
         code, _, err = cli(*command, "--base-url", url)
-    assert code == 1 and "ranked no group in 3 steps" in err and "unranked 2" in err
+    assert code == 1 and "ranked no group in 3 steps" in err and "unranked 1" in err
 
 
 def test_a_verdict_that_cannot_be_cached_still_counts(home):

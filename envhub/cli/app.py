@@ -15,6 +15,7 @@ from envhub.cli import (
     doctor,
     evaluate,
     export,
+    forecast,
     hub,
     install,
     leaderboard,
@@ -49,6 +50,7 @@ app.command()(train.train)
 app.command()(train.sft)
 app.command()(serve.serve)
 app.command()(export.export)
+app.command()(forecast.forecast)
 app.command()(doctor.doctor)
 app.add_typer(runs.app, name="runs")
 app.command("eval")(evaluate.evaluate)

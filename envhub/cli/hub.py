@@ -5,13 +5,16 @@ import logging
 import shlex
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typer import Typer
 
 from envhub.cli.options import AsJson, EnvName
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say
 from envhub.errors import EnvhubError, InputError
+
+if TYPE_CHECKING:
+    from envhub.evaluation.records import Result
 
 
 def list_environments(as_json: AsJson = False) -> None:
@@ -32,18 +35,21 @@ def _status(facts: dict[str, Any]) -> str:
 
 
 def info(name: EnvName, as_json: AsJson = False) -> None:
-    """Show an environment's settings, tasks and recommendations."""
+    """Show an environment's settings, tasks, recommendations and reference results."""
+    from envhub.evaluation.references import shipped
     from envhub.hub.details import details
 
     with plugins_on_stderr():
         facts = details(name)
+    references = list(shipped(facts["name"])) if facts["origin"] == "bundled" else []
     if as_json:
-        print_json(facts)
+        print_json(facts | {"reference_results": [one.to_json() for one in references]})
         return
     title = " ".join(filter(None, [facts["name"], facts["version"]]))
     say(f"{title} ({_status(facts)})\n{facts['summary']}\n")
     if "settings" not in facts:
         say(f"`envhub install {name}` installs what it needs.")
+        _show_references(references)
         return
     tasks = ", ".join(f"{split} {'endless' if count is None else count}" for split, count in facts["tasks"].items())
     recommended = ", ".join(f"{key}={value}" for key, value in facts["recommended"].items())
@@ -55,7 +61,19 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
             for key, one in facts["settings"].items()
         ]
         print_table(["--set", "default", "values", "meaning"], rows)
+    _show_references(references)
     say(f"\nTrain it with: envhub train {shlex.quote(name)}")
+
+
+def _show_references(references: "list[Result]") -> None:
+    from envhub.evaluation.leaderboard import boards
+    from envhub.evaluation.tables import interval, number
+
+    for board in boards(references):
+        exam, ranked = board.exam, [row.result for row in board.rows]
+        say(f"\nReference results on {exam.name}, {exam.tasks} {exam.split} tasks. `envhub verify ID` replays one.\n")
+        rows = ([one.model, number(one.reward), interval(one.ci95), one.id] for one in ranked)
+        print_table(["model", "reward", "95% interval", "id"], rows)
 
 
 def commands_of(name: str) -> Callable[..., object] | None:

@@ -22,7 +22,7 @@ def leaderboard(
     """Rank the results that took the same test."""
     from envhub.evaluation import tables
     from envhub.evaluation.leaderboard import REPLAY_LIMIT, boards
-    from envhub.evaluation.results import list_results
+    from envhub.evaluation.references import for_boards
     from envhub.files import replacing
     from envhub.hub.catalogue import find
     from envhub.hub.loading import name_of
@@ -32,7 +32,7 @@ def leaderboard(
     if wanted is not None and wanted.lower() not in _FORMATS:
         raise InputError(f"Cannot write the format {wanted!r}. Give --format markdown, csv or json.")
     with Store() as store, plugins_on_stderr():
-        ranked = boards(list_results(store, env and name_of(env)))
+        ranked = boards(for_boards(store, env and name_of(env)))
     if env and not ranked:
         find(env)
     if wanted is None:
@@ -40,7 +40,10 @@ def leaderboard(
             say(f"{table.title}\n")
             print_table(table.headers, table.rows)
             say()
-        say(REPLAY_LIMIT if ranked else f"No results yet. Try: envhub eval {env or 'ENV'} --model MODEL")
+        if ranked:
+            say(REPLAY_LIMIT)
+        if all(board.only_references for board in ranked):
+            say(f"No results {'of your own ' * bool(ranked)}yet. Try: envhub eval {env or 'ENV'} --model MODEL")
         return
     text = {
         "markdown": lambda: tables.as_markdown(tables.tables(ranked, with_overview=env is None)),

@@ -7,6 +7,7 @@ import typer
 
 from envhub.cli.options import AsJson, EnvSettings, Yes, assignments, confirm
 from envhub.cli.output import plugins_on_stderr, print_json, print_table, say, when
+from envhub.errors import InputError
 
 ResultId = Annotated[str, typer.Argument(metavar="ID", help="A result's id, or the start of it.")]
 
@@ -22,7 +23,7 @@ def results(context: typer.Context, as_json: AsJson = False) -> None:
 
 @app.command("list")
 def list_all(as_json: AsJson = False) -> None:
-    """List every result, newest first."""
+    """List your results, newest first."""
     from envhub.evaluation.leaderboard import status
     from envhub.evaluation.results import list_results
     from envhub.evaluation.tables import number
@@ -46,13 +47,15 @@ def export(
 ) -> None:
     """Write a result, with all its transcripts, to one file."""
     from envhub.evaluation import portable
-    from envhub.evaluation.results import episodes_of, find_result
+    from envhub.evaluation.references import evidence_of, find_any
+    from envhub.evaluation.results import episodes_of
     from envhub.store.database import Store
 
     with Store() as store:
-        found = find_result(store, result)
+        found = find_any(store, result)
         file = file or Path(f"{found.id}.json")
-        portable.write(found, episodes_of(store, found.id), file)
+        episodes = evidence_of(store, found).episodes if found.reference else episodes_of(store, found.id)
+        portable.write(found, episodes, file)
     say(f"Wrote {file}. It holds the full transcripts of {found.scores.episodes} episodes.")
 
 
@@ -81,18 +84,20 @@ def import_files(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]
 @app.command()
 def delete(result: ResultId, yes: Yes = False) -> None:
     """Delete a result and its episodes."""
-    from envhub.evaluation.results import delete_result, find_result
+    from envhub.evaluation.references import find_any
+    from envhub.evaluation.results import delete_result
     from envhub.store.database import Store
 
     with Store() as store:
-        found = find_result(store, result)
+        if (found := find_any(store, result)).reference:
+            raise InputError(f"{found.id} is a reference result. It ships with envhub, and is not in your store.")
         confirm(f"Delete the result {found.id} and its {found.scores.episodes} episodes?", yes)
         delete_result(store, found.id)
     say(f"Deleted {found.id}.")
 
 
 def verify(
-    result: Annotated[str, typer.Argument(metavar="ID|FILE", help="A stored result, or an exported one.")],
+    result: Annotated[str, typer.Argument(metavar="ID|FILE", help="A result's id, or an exported file.")],
     env: Annotated[str | None, typer.Option(metavar="PATH", help="The environment's folder or .py file.")] = None,
     env_settings: EnvSettings = None,
     as_json: AsJson = False,
@@ -101,12 +106,13 @@ def verify(
     from envhub.evaluation import portable
     from envhub.evaluation import verify as checks
     from envhub.evaluation.leaderboard import REPLAY_LIMIT
-    from envhub.evaluation.results import find_result, mark_verified
+    from envhub.evaluation.references import evidence_of, find_any
+    from envhub.evaluation.results import mark_verified
     from envhub.store.database import Store
 
     is_file = Path(result).exists() or not result.isalnum()
     with Store() as store, plugins_on_stderr():
-        evidence = portable.read(Path(result)) if is_file else checks.stored_evidence(store, find_result(store, result))
+        evidence = portable.read(Path(result)) if is_file else evidence_of(store, find_any(store, result))
         claim, scores, problem = evidence.claim, evidence.scores, None
         try:
             checks.verify(evidence, assignments(env_settings, "--set"), env)

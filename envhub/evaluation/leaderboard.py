@@ -64,6 +64,10 @@ class Board:
     rows: list[Row]
 
     @property
+    def only_references(self) -> bool:
+        return all(row.result.reference for row in self.rows)
+
+    @property
     def title(self) -> str:
         exam = self.exam
         settings = ", ".join(f"{key}={value}" for key, value in exam.settings.items())
@@ -75,16 +79,19 @@ def status(result: Result) -> str:
         return "failed verify"
     if not result.scores.complete:
         return "incomplete"
+    if result.reference:
+        return "reference"
     return "verified" if result.verified else "imported, unverified" if result.imported else "unverified"
 
 
 def boards(results: Iterable[Result]) -> list[Board]:
-    """One for each fingerprint. Within an environment, the one with the most models comes first."""
+    """One for each fingerprint. Those with a result of the user's come first, then by name and number of models."""
     by_exam: dict[str, list[Result]] = {}
     for result in sorted(results, key=lambda result: -result.created):
         by_exam.setdefault(result.exam.fingerprint, []).append(result)
     built = [Board(group[0].exam, _rows(group)) for group in by_exam.values()]
-    return sorted(built, key=lambda board: (board.exam.env, -len(board.rows), -board.exam.tasks))
+    built.sort(key=lambda board: (board.exam.env, -len(board.rows), -board.exam.tasks))
+    return sorted(built, key=lambda board: board.only_references)
 
 
 def _rankable(result: Result) -> bool:
@@ -95,7 +102,7 @@ def _rows(newest_first: Sequence[Result]) -> list[Row]:
     attempts: dict[str, list[Result]] = {}
     for result in newest_first:
         # An import stands beside the user's own result of that model, and never hides it.
-        attempts.setdefault(digest([result.player.model_dump(), result.imported]), []).append(result)
+        attempts.setdefault(digest([result.player.model_dump(), result.imported, result.reference]), []).append(result)
     # The latest attempt counts and not the best, so that trying again and again does not pay.
     shown = [(next(filter(_rankable, tries), tries[0]), len(tries)) for tries in attempts.values()]
     shown.sort(key=lambda pair: (not _rankable(pair[0]), -(pair[0].reward or 0)))

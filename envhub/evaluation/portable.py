@@ -92,7 +92,10 @@ def write(result: Result, episodes: Iterable[Played], path: Path) -> None:
 
 
 def read(path: Path) -> Evidence:
-    text = read_text(path, MAX_FILE_BYTES)
+    return parse(read_text(path, MAX_FILE_BYTES), path)
+
+
+def parse(text: str, path: Path) -> Evidence:
     try:
         document = from_json(text, allow_inf_nan=False)
     except ValueError as error:

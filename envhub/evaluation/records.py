@@ -116,6 +116,8 @@ class Result(Claim):
     task_rewards: list[float | None] = Field(repr=False)
     """Each task's mean, in the plan's order."""
     imported: bool = False
+    reference: bool = False
+    """It ships with envhub."""
     verified: bool | None = None
     """The outcome of its last replay here."""
 
@@ -139,5 +141,6 @@ class Result(Claim):
         """The flat form that `--json` prints."""
         exam = self.exam
         names = {"id": self.id, "model": self.model, "env": exam.env, "fingerprint": exam.fingerprint}
-        rest = self.model_dump(mode="json", include={"rollouts", "created", "imported", "verified", "player", "exam"})
+        kept = {"rollouts", "created", "imported", "reference", "verified", "player", "exam"}
+        rest = self.model_dump(mode="json", include=kept)
         return names | {"replay": exam.replay, "labels": exam.labels} | self.scores.model_dump(mode="json") | rest

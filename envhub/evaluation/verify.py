@@ -31,10 +31,6 @@ class CannotReplay(EnvhubError):
     """Nothing is known either way."""
 
 
-def stored_evidence(store: Store, result: Result) -> Evidence:
-    return Evidence(result, result.exam.fingerprint, result.scores, list(results.episodes_of(store, result.id)))
-
-
 def verify(evidence: Evidence, secrets: Mapping[str, Any], source: EnvSource | None = None) -> None:
     """Raise Mismatch at the first difference. `secrets` are the environment's settings that are never stored."""
     exam, source = evidence.claim.exam, source or evidence.claim.path

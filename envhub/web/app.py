@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from envhub.errors import EnvhubError, InputError
 from envhub.evaluation.leaderboard import boards
-from envhub.evaluation.results import find_result, list_results
+from envhub.evaluation.references import find_any, for_boards
 from envhub.hub.catalogue import catalogue
 from envhub.store.database import Store
 from envhub.validation import validate
@@ -90,27 +90,27 @@ def _catalogue(store: _Store) -> Response:
 def _environment(store: _Store, name: str) -> Response:
     if (manifest := catalogue().get(name)) is None:
         raise NotFound(f"There is no environment named {name[:120]!r}.")
-    return _html(environment_page(manifest, boards(list_results(store, name))))
+    return _html(environment_page(manifest, boards(for_boards(store, name))))
 
 
 @_routes.get("/leaderboard")
 def _leaderboard(store: _Store) -> Response:
-    return _html(leaderboard_page(boards(list_results(store))))
+    return _html(leaderboard_page(boards(for_boards(store))))
 
 
 @_routes.get("/leaderboard/{env:path}")
 def _boards_of(store: _Store, env: str) -> Response:
-    return _html(leaderboard_page(boards(list_results(store)), env))
+    return _html(leaderboard_page(boards(for_boards(store)), env))
 
 
 @_routes.get("/results/{reference}")
 def _result(store: _Store, reference: str) -> Response:
     try:
-        result = find_result(store, reference)
+        result = find_any(store, reference)
     except InputError as error:
         raise NotFound(str(error)) from error
     fingerprint = result.exam.fingerprint
-    rivals = [one for one in list_results(store, result.exam.env) if one.exam.fingerprint == fingerprint]
+    rivals = [one for one in for_boards(store, result.exam.env) if one.exam.fingerprint == fingerprint]
     return _html(result_page(result, boards(rivals or [result])[0]))
 
 
@@ -125,8 +125,8 @@ def _overlay(store: _Store, request: Request) -> Response:
 
 
 @_routes.get("/runs/{name}")
-def _run(store: _Store, name: str) -> Response:
-    return _html(runs.run_page(store, name))
+def _run(store: _Store, request: Request, name: str) -> Response:
+    return _html(runs.run_page(store, name, _query(runs.RunQuery, request)))
 
 
 @_routes.get("/runs/{name}/tasks")
@@ -162,6 +162,6 @@ def _file(name: str) -> Response:
         raise NotFound(_NO_PAGE)
     media_type, write = DOWNLOADS[name]
     with Store() as store:
-        text = write(boards(list_results(store)))
+        text = write(boards(for_boards(store)))
     headers = {"content-disposition": f"attachment; filename={name}"}
     return Response(text.encode(errors="replace"), headers=headers, media_type=media_type)

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from envhub.evaluation.leaderboard import boards
-from envhub.evaluation.results import list_results
+from envhub.evaluation.references import for_boards
 from envhub.hub.catalogue import catalogue
 from envhub.store import browse
 from envhub.store.database import Store
@@ -22,7 +22,7 @@ _Pages = Iterator[tuple[str, Callable[[], Page]]]
 
 def export_site(store: Store, folder: Path, transcripts: bool = False) -> int:
     """Returns the number of files. With `transcripts`, the episodes of the results on the boards go in too."""
-    links, ranked = FileLinks(transcripts), boards(list_results(store))
+    links, ranked = FileLinks(transcripts), boards(for_boards(store))
     pages: dict[str, Callable[[], Page]] = {
         links.catalogue(): partial(catalogue_page, store),
         links.leaderboard(): partial(leaderboard_page, ranked),
@@ -33,7 +33,7 @@ def export_site(store: Store, folder: Path, transcripts: bool = False) -> int:
         pages[links.leaderboard(board.exam.env)] = partial(leaderboard_page, ranked, board.exam.env)
         for row in board.rows:
             pages[links.result(row.result.id)] = partial(result_page, row.result, board)
-            if transcripts:
+            if transcripts and not row.result.reference:
                 pages.update(_transcripts(store, links, row.result.id, row.result.rollouts > 1))
 
     def content(name: str) -> str:

@@ -98,8 +98,8 @@ def test_a_config_file_reads_as_editors_save_it_and_flags_override_it(cli, tiny_
     assert cli("train", "tic-tac-toe", "--config", tmp_path / "run.toml", *flags)[0] == 0
     with Store() as store:
         config = list_runs(store)[0].config
-    assert (config["steps"], config["lora_rank"], config["max_tokens"]) == (0, 2, 6)
-    assert config["env"] == {"opponent": "perfect", "first": "opponent", "history": False}
+    assert (config["steps"], config["lora_rank"], config["max_tokens"]) == (0, 2, 2)
+    assert config["env"] == {"opponent": "perfect", "first": "opponent", "history": False, "board": "lists"}
 
 
 @pytest.mark.parametrize(

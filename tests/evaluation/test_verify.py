@@ -7,7 +7,8 @@ import pytest
 import envhub
 from envhub.errors import ContextOverflow
 from envhub.evaluation.records import Exam
-from envhub.evaluation.verify import CannotReplay, stored_evidence, verify
+from envhub.evaluation.references import evidence_of
+from envhub.evaluation.verify import CannotReplay, verify
 from envhub.store.database import Store
 from toys import Vowels
 
@@ -87,7 +88,7 @@ def test_verify_fails_and_names_the_first_difference(cli, exported, what):
 def test_a_legal_but_different_move_fails_at_its_own_episode(cli, exported):
     def move_elsewhere(document):
         first = document["episodes"][6]["calls"][0]
-        free = first["observation"]["messages"][-1]["content"].rpartition(": ")[2].split(", ")
+        free = first["observation"]["messages"][-1]["content"].rpartition(":")[2].split(",")
         first["reply"]["content"] = next(cell for cell in free if cell != first["reply"]["content"])
 
     edit(exported, move_elsewhere)
@@ -146,11 +147,11 @@ def test_failed_and_overflowing_episodes_replay_as_such():
     [result] = envhub.evaluate(Vowels, erratic, n=30, progress=False).results
     assert (result.scores.errors, result.scores.truncated) == (1, 1)
     with Store() as store:
-        verify(stored_evidence(store, result), {}, Vowels)
+        verify(evidence_of(store, result), {}, Vowels)
 
 
 def test_a_live_environment_is_never_called_verified():
     live = type("Live", (Vowels,), {"replay": "none"})
     [result] = envhub.evaluate(live, str, n=2, progress=False).results
     with Store() as store, pytest.raises(CannotReplay, match="declares replay `none`"):
-        verify(stored_evidence(store, result), {}, live)
+        verify(evidence_of(store, result), {}, live)

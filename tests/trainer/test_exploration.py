@@ -43,7 +43,7 @@ def test_a_run_that_would_collapse_keeps_exploring_and_still_learns(quick, tmp_p
 
     def ending(floor):
         run = quick(
-            Bandit, steps=50, max_tokens=1, group_size=12, spare_groups=0, entropy_floor=floor, model=sharp_model
+            Bandit, steps=40, max_tokens=1, group_size=12, spare_groups=0, entropy_floor=floor, model=sharp_model
         ).run
         last = list(recorded(run)[0].values())[-10:]
         return [sum(step[name] for step in last) / len(last) for name in ("entropy", "reward")]

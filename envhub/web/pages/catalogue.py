@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from envhub.errors import InputError
 from envhub.evaluation.leaderboard import Board
+from envhub.evaluation.references import for_boards
 from envhub.hub.catalogue import catalogue
 from envhub.hub.details import listing
 from envhub.hub.manifest import Manifest
@@ -18,7 +19,10 @@ from envhub.web.rendering import Page
 
 def catalogue_page(store: Store) -> Page:
     results = Counter(one.env for one in owners(store).results.values() if one.has_page)
-    return Page("catalogue", {"environments": list(map(listing, catalogue().values())), "results": results})
+    has_own = bool(results)
+    results.update(one.exam.env for one in for_boards(store) if one.reference)
+    environments = list(map(listing, catalogue().values()))
+    return Page("catalogue", {"environments": environments, "results": results, "has_own": has_own})
 
 
 def environment_page(manifest: Manifest, boards: Sequence[Board]) -> Page:

@@ -43,7 +43,8 @@ def leaderboard_page(boards: Sequence[Board], env: str | None = None) -> Page:
         raise NotFound(f"There is no result on {env[:120]!r}. `envhub eval` makes one.")
     views = [board_view(board) for board in boards if env in (None, board.exam.env)]
     across = overview(boards if env is None else ())
-    return Page("leaderboard", {"env": env, "envs": envs, "views": views, "overview": across})
+    facts = {"env": env, "envs": envs, "views": views, "overview": across}
+    return Page("leaderboard", facts | {"only_references": all(view.board.only_references for view in views)})
 
 
 def result_page(result: Result, board: Board) -> Page:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from pydantic import BaseModel, ConfigDict
 
 from envhub.errors import InputError
+from envhub.forecast.report import forecast
 from envhub.store import browse
 from envhub.store.browse import EpisodeFilter, Index
 from envhub.store.database import Store
 from envhub.store.runs import Run, RunLog, find_run, list_runs
 from envhub.web.charts.curves import History, curves
+from envhub.web.charts.forecast import fan
 from envhub.web.pages.episodes import EPISODES_PER_PAGE, side_by_side, transcript
 from envhub.web.pages.requests import NotFound, PageNumber, Paging
 from envhub.web.rendering import Page
@@ -26,11 +28,17 @@ class TaskQuery(BaseModel):
     page: PageNumber = 1
 
 
+class RunQuery(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+    target: float | None = None
+
+
 def runs_page(store: Store) -> Page:
     return Page("runs", {"runs": [(run, RunLog(store, run.name).headline()) for run in list_runs(store)]})
 
 
-def run_page(store: Store, name: str) -> Page:
+def run_page(store: Store, name: str, query: RunQuery) -> Page:
     run = _run(store, name)
     history = _history(store, run)
     metrics = list(dict.fromkeys(metric for summary in history.held_out.values() for metric in summary.metrics))
@@ -38,7 +46,9 @@ def run_page(store: Store, name: str) -> Page:
     episodes = browse.count_episodes(store, EpisodeFilter(run=name))
     latest = browse.find_episodes(store, EpisodeFilter(run=name, phase="train"), "newest", 1)
     links = {"episodes": episodes, "latest": latest[0] if latest else None}
-    return Page("run", facts | links | {"charts": curves([history])})
+    outlook = forecast(store, name, query.target)
+    drawn = {"charts": curves([history]), "forecast": outlook, "fan": fan(outlook), "target": query.target}
+    return Page("run", facts | links | drawn)
 
 
 def overlay_page(store: Store, names: Sequence[str]) -> Page:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -47,6 +47,7 @@ class ReasoningGym(envhub.Env):
 
     config: Config
     max_turns = 1
+    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 64, "learning_rate": 1e-4, "sft": {"batch_size": 4}}
     commands = "envhub_reasoning_gym.commands:app"
 
     @property

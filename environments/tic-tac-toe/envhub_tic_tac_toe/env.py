@@ -25,13 +25,24 @@ class TicTacToe(envhub.Env):
         history: bool = False
         """Keep earlier turns in the context, instead of showing only the current board."""
         board: Literal["lists", "grid"] = "lists"
-        """Show each side's cells as digits, or draw three rows."""
+        """Show each side's cells as digits, which takes fewer tokens, or draw three rows."""
 
     config: Config
     min_reward = ILLEGAL_REWARD
     success_metric = "win"
     max_turns = 5
-    recommended: ClassVar[dict[str, Any]] = {"steps": 20, "max_tokens": 6, "learning_rate": 3e-4, "lora_rank": 8}
+    recommended: ClassVar[dict[str, Any]] = {
+        "steps": 50,
+        "groups": 5,
+        "group_size": 10,
+        "spare_groups": 0,
+        "max_tokens": 2,
+        "learning_rate": 1.5e-4,
+        "lora_rank": 8,
+        "entropy_floor": 0.9,
+        "eval_every": 10,
+        "sft": {"eval_every": 0},
+    }
 
     def start(self, task: envhub.Task) -> list[envhub.Message]:
         self.board = rules.EMPTY

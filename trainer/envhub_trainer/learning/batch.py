@@ -15,8 +15,8 @@ from envhub_trainer.learning.scores import Bonus, token_scores
 from envhub_trainer.model.network import Network
 from envhub_trainer.tokens.tree import pack, rows
 
-_LOGITS_AT_ONCE = 1 << 23
-_SLICES_KEPT = 4
+_LOGITS_AT_ONCE = 1 << 24
+_SLICES_KEPT = 2
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def token_scores(
 ) -> Tensor:
     """[targets, 3]: log-probability, entropy and spread. A measure that has no weight in `bonus` is left at 0."""
     scaled = logits(states) if temperature == 1 else logits(states) / temperature
-    scores: Tensor = _Scores.apply(scaled, row_of, targets, bonus)
+    scores: Tensor = _Scores.apply(scaled, row_of, targets, bonus)  # type: ignore[no-untyped-call]
     return scores
 
 

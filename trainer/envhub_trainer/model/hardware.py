@@ -1,8 +1,6 @@
 """What this machine can train."""
 
-import ctypes
 import gc
-import platform
 
 import torch
 
@@ -11,7 +9,6 @@ from envhub.errors import InputError
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # GiB of free GPU memory: 16-bit weights, the sampler's cache, and one checkpointed batch.
 _MODELS_BY_MEMORY = ((18, "Qwen/Qwen3-4B-Instruct-2507"), (9, "Qwen/Qwen2.5-1.5B-Instruct"))
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def pick_device(name: str) -> torch.device:
@@ -52,11 +49,3 @@ def is_out_of_memory(error: BaseException) -> bool:
 def free_unused_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it hands each back, and every tensor pays for fresh pages."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, largest = ctypes.CDLL(None).mallopt, (1 << 31) - 1
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, largest), (_M_ARENA_MAX, 1)):
-            mallopt(option, value)

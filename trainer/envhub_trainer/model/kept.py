@@ -14,10 +14,11 @@ _CHECKED = 16
 class Kept:
     """For up to `capacity` nodes of the sampler's tree. A row, once it can be found, never changes."""
 
-    def __init__(self, tree: TokenTree, capacity: int) -> None:
+    def __init__(self, tree: TokenTree, capacity: int, spent: "Kept | None" = None) -> None:
+        """It takes over the memory of `spent`, which nothing may read any more."""
         self._tree, self._capacity = tree, capacity
         self._rows: dict[int, int] = {}
-        self.layers: dict[int, Tensor] = {}
+        self.layers: dict[int, Tensor] = spent.layers if spent and spent._capacity == capacity else {}
         self.weights: Hashable = None
         """What the activations were computed with."""
 

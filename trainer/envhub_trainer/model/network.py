@@ -154,7 +154,7 @@ class Network:
             if (kept := self.kept) and torch.is_grad_enabled():
                 layout.reuse = kept.find(sequences, branches, nodes)
             states = self.hidden(layout)[nodes]
-            return Pass(states, rows, self.head, layout.reuse and ~torch.isin(nodes, layout.reuse.missing))
+            return Pass(states, rows, self.head, ~torch.isin(nodes, layout.reuse.missing) if layout.reuse else None)
         ids = torch.tensor([sequences[0]], device=self.device)
         logits = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
         return Pass(logits if len(logits) == len(nodes) else logits[nodes], rows, Tensor.float)

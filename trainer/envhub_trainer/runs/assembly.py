@@ -12,9 +12,9 @@ from envhub.errors import InputError
 from envhub.store.runs import run_folder
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.learning.team import Team
-from envhub_trainer.model.hardware import keep_freed_memory
 from envhub_trainer.model.loading import load, with_lora
 from envhub_trainer.model.network import Network
+from envhub_trainer.model.process import keep_freed_memory
 from envhub_trainer.runs.checkpoints import Checkpoints
 from envhub_trainer.runs.config import ModelConfig, RunConfig, TrainConfig
 from envhub_trainer.runs.local_student import LocalStudent
@@ -115,6 +115,8 @@ def load_network(config: ModelConfig, plan: Plan) -> tuple[Renderer, Network]:
     fuse = config.fuse_layers and not plan.checkpoint_activations and not plan.fsdp
     alpha = config.lora_alpha or 2 * config.lora_rank
     network = with_lora(model, config.lora_rank, alpha, config.seed, config.tree, fuse)
+    if network.fused:
+        network.fused.halve_base()
     if plan.checkpoint_activations:
         network.checkpoint_activations()
     if plan.fsdp:

@@ -32,8 +32,9 @@ class Checkpoints:
 
     def save(self, position: Position, learner: Learner) -> Path:
         with _staging(self._root / "partial", self.folder(position.step)) as staged:
+            network = learner.network
             # "auto" would ask the Hub about the base model at every step.
-            learner.network.model.save_pretrained(staged, save_embedding_layers=False)
+            network.model.save_pretrained(staged, save_embedding_layers=False, state_dict=network.parameters())
             (staged / "README.md").unlink(missing_ok=True)
             with (staged / "optimizer.pt").open("wb") as file:  # Given a path, torch hides why a write failed.
                 torch.save(learner.optimizer.state_dict(), file)

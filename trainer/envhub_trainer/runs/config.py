@@ -158,7 +158,7 @@ class TrainConfig(RunConfig, UpdateConfig, SamplingConfig):
     judge: RankingJudge | None = None
     judge_weight: float = Field(default=1.0, gt=0, le=1)
 
-    reuse_activations: bool = True
+    reuse_activations: bool = False
     max_lag: int | None = Field(default=None, ge=0, le=64)
     spare_groups: int | None = Field(default=None, ge=0, le=65_536)
     patience: int = Field(default=50, ge=1)

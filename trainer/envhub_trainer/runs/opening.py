@@ -15,6 +15,7 @@ from envhub.hub.loading import Environment
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, claim_run, list_runs, run_folder
 from envhub.validation import validate
+from envhub_trainer.model.process import prefer_huge_pages
 from envhub_trainer.runs.arena import Arena, arena_for
 from envhub_trainer.runs.config import RunConfig, TrainConfig, layered, normalized
 from envhub_trainer.runs.extras import require_training
@@ -95,6 +96,7 @@ def open_run(
         if not config.resume and name.lower() in (other.name.lower() for other in list_runs(store)):
             raise InputError(f"There is already a run named {name!r}. Add --resume to continue it, or pick a new name.")
         if not getattr(config, "server", None):
+            prefer_huge_pages()
             require_training()
         trackers = stack.enter_context(closing(Trackers(config.track, name)))
         shown = stack.enter_context(Progress(enabled=progress))

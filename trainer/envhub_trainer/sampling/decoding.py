@@ -32,7 +32,7 @@ class Decoder(Protocol):
 class TreeDecoder:
     """All jobs live in one token tree whose nodes stay cached, so a shared prefix or an earlier turn is free."""
 
-    def __init__(self, network: Network, capacity: int, kept_tokens: int = 0) -> None:
+    def __init__(self, network: Network, capacity: int, kept_tokens: int = 0, spent: Kept | None = None) -> None:
         """The activations of up to `kept_tokens` are left for the learner."""
         self.computed = 0
         self._network, self._capacity = network, capacity
@@ -44,7 +44,7 @@ class TreeDecoder:
         self._paths: dict[Hashable, list[int]] = {}
         self._longest: dict[Hashable, int] = {}
         self._finished: deque[list[int]] = deque(maxlen=_FINISHED_KEPT)
-        self._keep_afresh()
+        self._keep_afresh(spent)
 
     def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int, trained_on: bool) -> bool:
         if self._spare() < self._cost(prompt, max_tokens) and self._finished:
@@ -97,8 +97,8 @@ class TreeDecoder:
             self.computed += layout.ids.shape[1]
             self._pending, self._to_keep = [], []
 
-    def _keep_afresh(self) -> None:
-        self._kept = Kept(self._tree, self._kept_tokens)
+    def _keep_afresh(self, spent: Kept | None = None) -> None:
+        self._kept = Kept(self._tree, self._kept_tokens, spent)
         self._network.kept = self._kept if self._kept_tokens else None
 
     def _evict(self, needed: int) -> None:

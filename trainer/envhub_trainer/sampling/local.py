@@ -16,7 +16,9 @@ from torch import Tensor
 from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.model.hardware import free_memory, is_out_of_memory
+from envhub_trainer.model.kept import Kept
 from envhub_trainer.model.network import Network
+from envhub_trainer.model.process import dismiss_workers
 from envhub_trainer.sampling.decoding import Decoder, FlatDecoder, TreeDecoder
 from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP, Decode, Request
 
@@ -61,7 +63,7 @@ class LocalSampler:
 
     def publish(self, version: int, adapter: Path) -> None:
         with self.changing_to(version):
-            pass
+            dismiss_workers()
 
     def learners_turn(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -70,7 +72,7 @@ class LocalSampler:
     def changing_to(self, version: int) -> Iterator[None]:
         with self._network.exclusive():
             yield
-            self._version, self.decoder = version, self._fresh_decoder()
+            self._version, self.decoder = version, self._fresh_decoder(self._network.kept)
 
     def versions_in_use(self) -> set[int]:
         return set()
@@ -84,16 +86,17 @@ class LocalSampler:
             if job := self._arrivals.get():
                 job.result.set_exception(EnvhubError("The sampler is closed."))
 
-    def _fresh_decoder(self) -> Decoder:
-        network = self._network
-        return (
-            TreeDecoder(network, self._cache_tokens, self._kept_tokens) if network.takes_trees else FlatDecoder(network)
-        )
+    def _fresh_decoder(self, spent: Kept | None = None) -> Decoder:
+        if not self._network.takes_trees:
+            return FlatDecoder(self._network)
+        return TreeDecoder(self._network, self._cache_tokens, self._kept_tokens, spent)
 
     def _serve(self) -> None:
         waiting: deque[_Job] = deque()
         unclaimed = self._network.unclaimed
         while not self._closed:
+            if not waiting:
+                dismiss_workers()
             self._collect(waiting, timeout=0 if waiting else None)
             live: list[_Job] = []
             unclaimed.wait()

@@ -22,7 +22,7 @@ class Heads:
 
     def by_head(self, rows: Tensor) -> Tensor:
         """[nodes, shared * group * width] to [shared, nodes, group, width]."""
-        return rows.unflatten(1, (self.shared, self.group, self.width)).transpose(0, 1)
+        return rows.view(len(rows), self.shared, self.group, self.width).transpose(0, 1)
 
     def split(self, pairs: Tensor) -> tuple[Tensor, ...]:
         """[nodes, 2 * shared * width] to keys and values [shared, nodes, width]."""

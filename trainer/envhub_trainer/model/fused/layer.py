@@ -47,13 +47,18 @@ class Layer:
             self._head_norm = torch.cat(scales).view(-1, width)
         unnormed = 0 if self._head_norm is None else self._turned
         self._widths = [queries + 2 * keys, unnormed, hidden, queries, hidden, sum(self._gate_up.widths)]
+        self.width = sum(self._widths)
         self.pair_columns = slice(queries, queries + 2 * keys)
 
     def forward(
-        self, state: Tensor, rotation: Rotation, attention: TreeAttention, all_pairs: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """The next state, and the activations. `all_pairs` gives, from those, the keys and values of the whole tree."""
-        activations = state.new_empty((len(state), sum(self._widths)))
+        self,
+        state: Tensor,
+        activations: Tensor,
+        rotation: Rotation,
+        attention: TreeAttention,
+        all_pairs: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """The next state. It fills `activations`, from which `all_pairs` gives the whole tree's keys and values."""
         projected, unnormed, before, mixed, middle, gate_up = activations.split(self._widths, dim=1)
         before.copy_(state)
         self._qkv.forward(self._normed(state, self._first_norm), projected)
@@ -65,7 +70,7 @@ class Layer:
         attention.forward(self._heads, projected[:, : mixed.shape[1]], all_pairs(activations), mixed)
         self._output.forward(mixed, middle, state)
         gate, up = self._gate_up.forward(self._normed(middle, self._second_norm), gate_up).chunk(2, dim=1)
-        return self._down.forward(silu(gate).mul_(up), torch.empty_like(state), middle), activations
+        return self._down.forward(silu(gate).mul_(up), torch.empty_like(state), middle)
 
     def backward(
         self, gradient: Tensor, activations: Tensor, rotation: Rotation, attention: TreeAttention, is_first: bool
@@ -96,7 +101,7 @@ class Layer:
 
     def _by_head(self, projected: Tensor) -> Tensor:
         """The queries and the keys, as [nodes, heads, width]."""
-        return projected[:, : self._turned].unflatten(1, (-1, self._heads.width))
+        return projected[:, : self._turned].view(len(projected), -1, self._heads.width)
 
     def _normed(self, state: Tensor, scale: Tensor | None) -> Tensor:
         return rms_norm(state, state.shape[-1:], scale, self._epsilon)

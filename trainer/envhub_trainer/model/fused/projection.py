@@ -28,11 +28,15 @@ class Projection:
 
     def merge(self, with_lora: bool) -> None:
         for index, part in enumerate(self._weight.split(self.widths)):
+            part.copy_(self._bases[index].weight)
             if with_lora and self._loras:
                 lora = self._loras[index]
-                torch.addmm(self._bases[index].weight, lora.up, lora.down, alpha=lora.scale, out=part)
-            else:
-                part.copy_(self._bases[index].weight)
+                part.addmm_(lora.up, lora.down, alpha=lora.scale)
+
+    def halve_base(self) -> None:
+        for weight in (base.weight for base in self._bases):
+            if torch.equal((half := weight.bfloat16()).float(), weight):
+                weight.data = half
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
         if len(inputs) <= _FEW_ROWS:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from envhub_trainer.model.fused.attention import TreeAttention
 from envhub_trainer.model.fused.layer import Layer, Rotation
-from envhub_trainer.model.kept import Reuse
 from envhub_trainer.model.layout import Layout
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _LARGEST_COPY = 2 << 30
+_ROWS_AT_ONCE = 256
 
 
 def can_fuse(base: Any) -> bool:
@@ -35,42 +35,63 @@ class Stack:
         self._factors = [factor for projection in self._projections for factor in projection.factors]
         self._merged: Hashable = None
         self._merging = threading.Lock()
+        self._spare: Tensor | None = None
+
+    def halve_base(self) -> None:
+        """Hold the base's layers in bfloat16 where that loses nothing. The model's own forward pass then fails."""
+        for projection in self._projections:
+            projection.halve_base()
+
+    def _room_for(self, nodes: int) -> Tensor:
+        """[layers, nodes or more, width], until `backward` takes it back. Smaller pieces would riddle the heap."""
+        room, self._spare = self._spare, None
+        if room is not None and room.shape[1] >= nodes:
+            return room
+        del room
+        return torch.empty(len(self._layers), -(-nodes // _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._layers[0].width)
 
     def hidden(self, layout: Layout) -> Tensor:
         """The last hidden states."""
         if torch.is_grad_enabled() and self._factors:
-            state = _Differentiable.apply(self, layout, *self._factors)
+            state = _Differentiable.apply(self, layout, *self._factors)  # type: ignore[no-untyped-call]
         else:
             with torch.no_grad():
-                state = self.forward(layout, None)[0]
+                state = self.forward(layout, save=False)[0]
         normed: Tensor = self._model.norm(state)
         return normed
 
-    def forward(self, layout: Layout, saved: list[Tensor] | None) -> tuple[Tensor, Reuse | None]:
+    def forward(self, layout: Layout, save: bool) -> tuple[Tensor, Tensor]:
+        """The last states, and the activations: every layer's if `save`."""
         weights = self._merge()
-        reuse = layout.reuse if layout.reuse and layout.reuse.kept.weights == weights else None
+        if layout.reuse and layout.reuse.kept.weights != weights:
+            layout.reuse = None
+        reuse = layout.reuse
         asked = reuse.missing if reuse else slice(None)
         state = self._model.embed_tokens(layout.ids[:, asked])[0]
-        rotation, attention = self._rotation(state, layout, asked), TreeAttention(layout, reuse and reuse.missing)
+        rotation = self._rotation(state, layout, asked)
+        attention = TreeAttention(layout, reuse.missing if reuse else None)
+        saved = self._room_for(len(state)) if save else state.new_empty((1, len(state), self._layers[0].width))
         for index, layer in enumerate(self._layers):
-            all_pairs = partial(_all_pairs, layout, reuse, index, layer.pair_columns)
-            state, activations = layer.forward(state, rotation, attention, all_pairs)
-            if saved is not None:
-                saved.append(activations)
+            activations = saved[index if save else 0, : len(state)]
+            all_pairs = partial(_all_pairs, layout, index, layer.pair_columns)
+            state = layer.forward(state, activations, rotation, attention, all_pairs)
             if layout.keeping:
                 layout.keeping.write(index, activations)
         if layout.keeping:
             layout.keeping.write(len(self._layers), state)
             layout.keeping.finish(weights)
-        return reuse.joined(len(self._layers), state) if reuse else state, reuse
+        return reuse.joined(len(self._layers), state) if reuse else state, saved
 
-    def backward(self, layout: Layout, reuse: Reuse | None, saved: list[Tensor], gradient: Tensor) -> list[Tensor]:
+    def backward(self, layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor]:
         rotation, attention = self._rotation(gradient, layout, slice(None)), TreeAttention(layout)
         gradients: list[Tensor] = []
+        reuse = layout.reuse
         for index, layer in reversed(list(enumerate(self._layers))):
-            activations = reuse.joined(index, saved.pop()) if reuse else saved.pop()
+            activations = saved[index, : len(reuse.missing if reuse else gradient)]
+            activations = reuse.joined(index, activations) if reuse else activations
             gradient, own = layer.backward(gradient, activations, rotation, attention, not index)
             gradients = own + gradients
+        self._spare = saved
         return gradients
 
     def _rotation(self, like: Tensor, layout: Layout, nodes: Tensor | slice) -> Rotation:
@@ -90,20 +111,20 @@ class Stack:
         return weights
 
 
-def _all_pairs(layout: Layout, reuse: Reuse | None, layer: int, columns: slice, activations: Tensor) -> Tensor:
+def _all_pairs(layout: Layout, layer: int, columns: slice, activations: Tensor) -> Tensor:
     if layout.cache is not None:
         return layout.cache.write(layer, layout.start, activations[:, columns])
-    return reuse.joined(layer, activations, columns) if reuse else activations[:, columns].contiguous()
+    return layout.reuse.joined(layer, activations, columns) if layout.reuse else activations[:, columns].contiguous()
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, stack: Stack, layout: Layout, *factors: Tensor) -> Tensor:
-        saved: list[Tensor] = []
-        state, reuse = stack.forward(layout, saved)
-        context.pull_back = partial(stack.backward, layout, reuse, saved)
+        state, saved = stack.forward(layout, save=True)
+        context.pull_back = partial(stack.backward, layout, saved)
         return state
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *context.pull_back(gradient)
+        pull_back, context.pull_back = context.pull_back, None
+        return None, None, *pull_back(gradient)

@@ -1,0 +1,79 @@
+"""Make the reference results that ship with the registry.
+
+python benchmarks/references.py [ENV...]            random, expert and the base model
+python benchmarks/references.py ENV --run NAME      a trained model, in place of the earlier one
+python benchmarks/references.py [ENV...] --restamp  after an edit that changes no episode: replays them all first
+"""
+
+import argparse
+import gzip
+import json
+import tempfile
+from pathlib import Path
+
+import envhub
+from envhub.evaluation import portable, references
+from envhub.evaluation.fingerprint import describe_exam
+from envhub.evaluation.verify import verify
+from envhub.hub.loading import environment
+from envhub.store.database import Store
+from envhub.store.runs import find_run
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEWER_TASKS = {"order-desk": 20}
+"""The base model talks through every turn there, so it takes a shorter test, beside the scripted players."""
+
+
+def played(store, name, models):
+    env = environment(name, {})
+    if name == "email-search" and not any("synthetic" in label for label in env.labels):
+        raise SystemExit("These would hold real mail. Use an ENVHUB_HOME in which none has been imported.")
+    plan = [(model, {}) for model in models or [*env.players, BASE]]
+    if name in FEWER_TASKS:
+        plan = [one for one in plan if one[0] != BASE] + [(model, {"n": FEWER_TASKS[name]}) for model, _ in plan]
+    for model, settings in plan:
+        [result] = envhub.evaluate(name, model, **settings).results
+        episodes = references.evidence_of(store, result).episodes
+        if model.startswith("run:"):  # A user may have a run of that name.
+            run = find_run(store, model.removeprefix("run:").partition("@")[0])
+            title = f"{run.model.rpartition('/')[2]}, {run.method.upper()} on {run.env}"
+            result = result.model_copy(update={"player": result.player.model_copy(update={"name": title})})
+        yield result, episodes
+
+
+def restamped(store, name):
+    for old in references.shipped(name):
+        now = describe_exam(environment(name, {}), old.exam.split, old.exam.tasks, old.exam.seed)
+        yield old.model_copy(update={"exam": now}), references.evidence_of(store, old).episodes
+
+
+def ship(name, result, episodes):
+    verify(portable.Evidence(result, result.exam.fingerprint, result.scores, episodes), {})
+    kept, folder = [], references.folders()[name]
+    folder.mkdir(exist_ok=True)
+    for old in references.shipped(name):
+        same_player = old.model == result.model or (old.player.base and result.player.base)
+        if same_player and old.exam.tasks == result.exam.tasks:
+            references.file_of(old).unlink()
+        else:
+            kept.append(old)
+    with tempfile.TemporaryDirectory() as scratch:
+        portable.write(result, episodes, plain := Path(scratch, "result.json"))
+        references.file_of(result).write_bytes(gzip.compress(plain.read_bytes(), mtime=0))
+    local = {"path", "imported", "reference", "verified"}
+    rows = ",\n".join(json.dumps(one.model_dump(mode="json", exclude=local)) for one in [*kept, result])
+    (folder / references.INDEX).write_text(f'{{"format": {references.FORMAT}, "results": [\n{rows}\n]}}\n')
+    print(f"{name}: {result.model} {result.reward:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("envs", nargs="*", metavar="ENV")
+    parser.add_argument("--run")
+    parser.add_argument("--restamp", action="store_true")
+    given = parser.parse_args()
+    with Store() as store:
+        for name in given.envs or references.folders():
+            models = [f"run:{given.run}"] if given.run else []
+            for result, episodes in restamped(store, name) if given.restamp else played(store, name, models):
+                ship(name, result, episodes)

@@ -1,0 +1,29 @@
+"""How a step's cost grows with group size, turns and batch: python benchmarks/scaling.py [--trl]
+
+Each size runs in a new process. With --trl, TRL takes one step of each too, which takes hours on a small CPU.
+"""
+
+import sys
+
+from versus.sides import Job, envhub_side, started, trl_side
+from versus.workloads import MODEL, WORKLOADS, Workload, Writing
+
+SHARED = WORKLOADS["shared-prompt"]
+SIZES = {
+    **{f"4 groups of {size}": (SHARED, 4, size) for size in (4, 8, 16, 64)},
+    "40 groups of 8": (SHARED, 40, 8),
+    **{f"{turns} turns, 1 group of 8": (Workload(Writing, {"turns": turns}, 4), 1, 8) for turns in (2, 5, 20)},
+}
+
+if __name__ == "__main__":
+    print("| Step | Flat tokens | Tree tokens | Seconds | ms a tree token | Peak MB |")
+    for name, (workload, groups, size) in SIZES.items():
+        with started(envhub_side, Job(workload, MODEL, 1, groups, size)) as step:
+            one = step()
+        row = [f"{one['flat_tokens']:,}", f"{one['tree_tokens']:,}", f"{one['seconds']:.1f}"]
+        row += [f"{1000 * one['seconds'] / one['tree_tokens']:.1f}", f"{one['peak_memory_mb']:,.0f}"]
+        if "--trl" in sys.argv:
+            with started(trl_side, Job(workload, MODEL, 1, groups, size, options=SHARED.trl)) as step:
+                one = step()
+            row.append(f"TRL: {one['seconds']:.1f} s, {one['peak_memory_mb']:,.0f} MB")
+        print(f"| {name} | {' | '.join(row)} |", flush=True)

@@ -1,0 +1,35 @@
+"""What the benchmarks ran on."""
+
+import platform
+import re
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from envhub_trainer.model import hardware
+
+
+def describe() -> dict[str, object]:
+    device, info = hardware.pick_device("auto"), Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    processor = named[1] if named else platform.processor()
+    return {
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else processor,
+        "threads": torch.get_num_threads(),
+        "dtype": hardware.pick_dtype("auto", device),
+        **{name: version(name) for name in ("torch", "transformers", "trl")},
+    }
+
+
+def matmul_rate() -> float:
+    """FLOP a second, in the best of several large square products."""
+    device = hardware.pick_device("auto")
+    size, dtype = 2048 if device.type == "cpu" else 8192, getattr(torch, hardware.pick_dtype("auto", device))
+    matrix, seconds = torch.randn(size, size, device=device, dtype=dtype), []
+    for _ in range(6):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,58 @@
+"""Results that ship with the bundled registry. They stand beside the user's own, and never enter the store.
+
+An environment's `results` folder has each as an exported result, gzipped, and all their scores in `index.json`.
+"""
+
+import gzip
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from envhub.errors import newer_format
+from envhub.evaluation import portable, results
+from envhub.evaluation.records import Result
+from envhub.hub.registry import bundled_registry, read_registry
+from envhub.store.database import Store
+
+FORMAT, INDEX = 1, "index.json"
+
+
+def folders() -> dict[str, Path]:
+    return {entry.name: entry.path / "results" for entry in read_registry(bundled_registry())}
+
+
+def shipped(env: str | None = None) -> Iterator[Result]:
+    for name, folder in folders().items():
+        if env in (None, name) and (folder / INDEX).exists():
+            index = json.loads((folder / INDEX).read_bytes())
+            if index["format"] > FORMAT:
+                raise newer_format(folder / INDEX, index["format"], FORMAT)
+            yield from (Result(**one, reference=True) for one in index["results"])
+
+
+def for_boards(store: Store, env: str | None = None) -> list[Result]:
+    """The user's results, and the references whose player has not taken the same test here."""
+    own = results.list_results(store, env)
+    ranked = [one for one in own if one.scores.complete and one.verified is not False and not one.imported]
+    taken, ids = [(one.player, one.exam) for one in ranked], {one.id for one in own}
+    return own + [one for one in shipped(env) if one.id not in ids and (one.player, one.exam) not in taken]
+
+
+def find_any(store: Store, start: str) -> Result:
+    """By the start of its id. The user's own come first."""
+    matches = [one for one in shipped() if start and one.id.startswith(start.lower())]
+    if len(matches) == 1 and not store.query("SELECT 1 FROM results WHERE instr(id, ?) = 1", start.lower()):
+        return matches[0]
+    return results.find_result(store, start)
+
+
+def evidence_of(store: Store, result: Result) -> portable.Evidence:
+    if not result.reference:
+        episodes = list(results.episodes_of(store, result.id))
+        return portable.Evidence(result, result.exam.fingerprint, result.scores, episodes)
+    file = file_of(result)
+    return portable.parse(gzip.decompress(file.read_bytes()).decode(), file)
+
+
+def file_of(result: Result) -> Path:
+    return folders()[result.exam.env] / f"{result.id}.json.gz"

@@ -1,0 +1,1 @@
+"""Where a run is heading: ScaleRL's curve, fitted to held-out reward against compute."""

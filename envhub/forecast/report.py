@@ -1,0 +1,81 @@
+"""A stored run's forecast, as figures and as sentences."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import accumulate
+from typing import Any
+
+from envhub.errors import InputError
+from envhub.forecast.outlook import Outlook, Range, outlook
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, find_run
+
+
+@dataclass(frozen=True)
+class Check:
+    step: int
+    seconds: float
+    """Of training so far, without evaluations."""
+    reward: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    run: str
+    checks: list[Check]
+    """Those that were fitted."""
+    others: list[Check]
+    outlook: Outlook
+
+    def sentences(self) -> list[str]:
+        ceiling, target = self.outlook.ceiling, self.outlook.target
+        if ceiling is None or target is None:
+            return [f"The data cannot tell yet. {self.outlook.cannot_tell}"]
+        said = [f"The ceiling is {_told(ceiling, lambda reward: f'{reward:.3f}')}."]
+        if (seconds := target.compute.median) is None:
+            chance = "under 1%" if target.chance < 0.01 else f"{target.chance:.0%}"
+            return [*said, f"A reward of {target.reward:.3f} is probably out of reach: its chance is {chance}."]
+        last = self.checks[-1]
+        steps = f"about step {seconds * last.step / last.seconds:,.0f}"
+        when = "which is behind it" if seconds <= last.seconds else f"or {span(seconds - last.seconds)} more"
+        return [*said, f"A reward of {target.reward:.3f} takes {_told(target.compute, span)}: {steps}, {when}."]
+
+    def to_json(self) -> dict[str, Any]:
+        found, curves = self.outlook, self.outlook.curves
+        names = {"R0": "start", "A": "ceiling", "Cmid": "midpoint", "B": "steepness"}
+        return {
+            "run": self.run,
+            "unit": "seconds",
+            "checks": list(map(asdict, self.checks)),
+            "cannot_tell": found.cannot_tell,
+            "ceiling": found.ceiling and asdict(found.ceiling),
+            "target": found.target and asdict(found.target),
+            "parameters": curves and {key: asdict(Range.of(getattr(curves, name))) for key, name in names.items()},
+        }
+
+
+def forecast(store: Store, name: str, target: float | None = None, first: int = 0, last: int | None = None) -> Forecast:
+    """From the checks at the steps `first` to `last`."""
+    if target is not None and not math.isfinite(target):
+        raise InputError("The target must be a finite number.")
+    if last is not None and last < first:
+        raise InputError(f"No step is both from {first} and until {last}.")
+    run, log = find_run(store, name), RunLog(store, name)
+    held_out, steps = log.held_out(), log.steps()  # In this order, a live run has the steps of all its checks.
+    spent = {0: 0.0} | dict(zip(steps, accumulate(one.get("seconds", 0.0) for one in steps.values()), strict=True))
+    scored = {step: one.reward for step, one in held_out.items() if step in spent}
+    checks = [Check(step, spent[step], reward) for step, reward in scored.items() if reward is not None]
+    used = [one for one in checks if first <= one.step and (last is None or one.step <= last)]
+    found = outlook(tuple((one.seconds, one.reward) for one in used), run.config.get("max_reward"), target)
+    return Forecast(name, used, [one for one in checks if one not in used], found)
+
+
+def span(seconds: float) -> str:
+    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    return f"{seconds / size:.1f} {unit}" if seconds < 10 * size else f"{seconds / size:,.0f} {unit}"
+
+
+def _told(figure: Range, text: Callable[[float], str]) -> str:
+    median, low, high = ("never" if value is None else text(value) for value in (figure.median, *figure.ci95))
+    return f"{median} (95%: {low} to {high})"

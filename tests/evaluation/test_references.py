@@ -1,0 +1,60 @@
+import gzip
+import json
+
+import pytest
+from fastapi.testclient import TestClient
+
+from envhub.evaluation import references
+from envhub.evaluation.verify import import_result
+from envhub.store.database import Store
+from envhub.web.app import create_app
+
+pytestmark = pytest.mark.references
+
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("name", references.folders())
+def test_every_environment_has_them_even_before_it_is_installed(cli, name):
+    assert {one.model for one in references.shipped(name) if one.scores.complete} >= {"random", "expert", BASE}
+    assert BASE in cli("info", name)[1]
+
+
+def test_the_index_says_what_the_episodes_do_and_no_file_holds_real_mail_or_a_path():
+    with Store() as store:
+        for one in references.shipped():
+            derived, _ = import_result(store, references.evidence_of(store, one))
+            assert derived.model_copy(update={"imported": False, "reference": True}) == one
+    files = {file for folder in references.folders().values() for file in folder.glob("*.gz")}
+    assert files == set(map(references.file_of, references.shipped()))
+    for text in (gzip.decompress(file.read_bytes()).lower() for file in files):
+        assert b"enron" not in text and b"/home/" not in text
+
+
+def test_a_new_users_leaderboard_shows_them_and_their_own_result_takes_a_references_place(cli):
+    def rows():
+        [board] = json.loads(cli("leaderboard", "tic-tac-toe", "--json")[1])["boards"]
+        return {row["model"]: (row["status"], row["reward"], row["attempts"]) for row in board["results"]}
+
+    before = rows()
+    assert {status for status, *_ in before.values()} == {"reference"} and "No results yet" in cli("results")[1]
+    cli("eval", "tic-tac-toe", "-m", "random")
+    assert rows() == before | {"random": ("unverified", before["random"][1], 1)}
+
+
+def test_the_users_own_boards_come_first(cli):
+    cli("eval", "tic-tac-toe", "-m", "random", "-n", 3)
+    assert json.loads(cli("leaderboard", "--json")[1])["boards"][0]["results"][0]["episodes"] == 3
+
+
+def test_one_can_be_seen_and_exported_but_not_deleted(cli, tmp_path):
+    one = next(references.shipped("tic-tac-toe"))
+    assert one.id in cli("info", "tic-tac-toe")[1]
+    with TestClient(create_app(), base_url="http://127.0.0.1") as client:
+        assert f"/results/{one.id}" in client.get("/leaderboard").text
+        assert "ships with envhub" in client.get(f"/results/{one.id}").text
+    assert cli("results", "export", one.id, tmp_path / "one.json")[0] == cli("verify", tmp_path / "one.json")[0] == 0
+    code, _, err = cli("results", "delete", one.id, "--yes")
+    assert code == 2 and "ships with envhub" in err
+    assert cli("ui", "--export", tmp_path / "site", "--transcripts")[0] == 0
+    assert (tmp_path / "site" / f"result-{one.id}.html").exists()
