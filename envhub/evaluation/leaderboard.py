@@ -94,7 +94,7 @@ def boards(results: Iterable[Result]) -> list[Board]:
     return sorted(built, key=lambda board: board.only_references)
 
 
-def _rankable(result: Result) -> bool:
+def rankable(result: Result) -> bool:
     return result.scores.complete and result.verified is not False
 
 
@@ -104,9 +104,9 @@ def _rows(newest_first: Sequence[Result]) -> list[Row]:
         # An import stands beside the user's own result of that model, and never hides it.
         attempts.setdefault(digest([result.player.model_dump(), result.imported, result.reference]), []).append(result)
     # The latest attempt counts and not the best, so that trying again and again does not pay.
-    shown = [(next(filter(_rankable, tries), tries[0]), len(tries)) for tries in attempts.values()]
-    shown.sort(key=lambda pair: (not _rankable(pair[0]), -(pair[0].reward or 0)))
-    ranked = [result for result, _ in shown if _rankable(result)]
+    shown = [(next(filter(rankable, tries), tries[0]), len(tries)) for tries in attempts.values()]
+    shown.sort(key=lambda pair: (not rankable(pair[0]), -(pair[0].reward or 0)))
+    ranked = [result for result, _ in shown if rankable(result)]
     beaten_by = dict.fromkeys((result.id for result in ranked), 0)
     ties: dict[str, list[str]] = {result.id: [] for result in ranked}
     for first, second in combinations(ranked, 2):

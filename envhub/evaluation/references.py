@@ -10,6 +10,7 @@ from pathlib import Path
 
 from envhub.errors import newer_format
 from envhub.evaluation import portable, results
+from envhub.evaluation.leaderboard import rankable
 from envhub.evaluation.records import Result
 from envhub.hub.registry import bundled_registry, read_registry
 from envhub.store.database import Store
@@ -33,8 +34,8 @@ def shipped(env: str | None = None) -> Iterator[Result]:
 def for_boards(store: Store, env: str | None = None) -> list[Result]:
     """The user's results, and the references whose player has not taken the same test here."""
     own = results.list_results(store, env)
-    ranked = [one for one in own if one.scores.complete and one.verified is not False and not one.imported]
-    taken, ids = [(one.player, one.exam) for one in ranked], {one.id for one in own}
+    taken = [(one.player, one.exam) for one in own if rankable(one) and not one.imported]
+    ids = {one.id for one in own}
     return own + [one for one in shipped(env) if one.id not in ids and (one.player, one.exam) not in taken]
 
 

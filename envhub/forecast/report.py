@@ -71,8 +71,13 @@ def forecast(store: Store, name: str, target: float | None = None, first: int = 
     return Forecast(name, used, [one for one in checks if one not in used], found)
 
 
+def time_unit(seconds: float) -> tuple[int, str, str]:
+    """The one that suits so long a time: its seconds, its symbol and its name."""
+    return (1, "s", "seconds") if seconds < 120 else (60, "min", "minutes") if seconds < 7200 else (3600, "h", "hours")
+
+
 def span(seconds: float) -> str:
-    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    size, unit, _ = time_unit(seconds)
     return f"{seconds / size:.1f} {unit}" if seconds < 10 * size else f"{seconds / size:,.0f} {unit}"
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from envhub.forecast.report import Forecast
+from envhub.forecast.report import Forecast, time_unit
 from envhub.web.charts.axes import Axis, linear
 
 _AHEAD, _FURTHEST, _POINTS = 2.5, 10, 80
@@ -31,7 +31,7 @@ def fan(forecast: Forecast) -> Fan | None:
         return None
     spent, target = forecast.checks[-1].seconds, forecast.outlook.target
     end = min(max(_AHEAD * spent, (target and target.compute.median) or 0), _FURTHEST * spent)
-    size, unit = (1, "seconds") if end < 120 else (60, "minutes") if end < 7200 else (3600, "hours")
+    size, _, unit = time_unit(end)
     x = linear([0, end / size], intervals=6)
     times = (x.high * np.linspace(0, 1, _POINTS) ** 2).tolist()  # Denser where the curve is steep.
     low, median, high = np.quantile(curves.at([time * size for time in times]), (0.025, 0.5, 0.975), axis=0).tolist()
