@@ -32,6 +32,13 @@ def test_a_curve_without_noise_is_recovered(steepness, unit):
     assert found.target.compute.median == pytest.approx(100 * unit * 3 ** (1 / steepness), rel=0.02)
 
 
+@pytest.mark.parametrize("origin", [80, 5000])
+def test_a_curve_that_begins_later_is_fitted_from_there(origin):
+    found = outlook(tuple((origin + at, reward) for at, reward in points(400, 20, 0.01)), 1.0)
+    assert np.median(found.curves.start) == pytest.approx(0.1, abs=0.02)
+    assert found.target.reward == pytest.approx(0.64, abs=0.02) and holds(found.target.compute, origin + 300)
+
+
 def test_the_intervals_hold_the_truth_about_as_often_as_they_say_and_are_of_use():
     found = [outlook(points(400, 20, 0.02, seed), 1.0, target=0.64) for seed in range(30)]
     assert sum(holds(one.ceiling, 0.7) for one in found) >= 26

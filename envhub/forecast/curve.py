@@ -7,7 +7,7 @@ noise. Given those three, R0 and A are a linear regression, so only they need a 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, TypeAlias
 
@@ -29,22 +29,24 @@ class Curves:
     ceiling: Array
     midpoint: Array
     steepness: Array
+    origin: float = 0.0
+    """The compute of the first point, from which C and Cmid count. Before it, nothing would hold R0."""
 
     def at(self, compute: Sequence[float]) -> Array:
         """[curves, len(compute)]."""
-        shares = _shares(np.asarray(compute, dtype=float), self.midpoint, self.steepness)
+        shares = _shares((np.asarray(compute, dtype=float) - self.origin).clip(0), self.midpoint, self.steepness)
         return self.start[:, None] + (self.ceiling - self.start)[:, None] * shares
 
     def compute_for(self, target: float) -> Array:
         """Infinite for a curve that never gets there."""
         with np.errstate(all="ignore"):
             compute = self.midpoint * ((target - self.start) / (self.ceiling - target)) ** (1 / self.steepness)
-        return np.where(self.start >= target, 0.0, np.where(self.ceiling > target, compute, np.inf))
+        return self.origin + np.where(self.start >= target, 0.0, np.where(self.ceiling > target, compute, np.inf))
 
 
 def fit(compute: Sequence[float], rewards: Sequence[float], highest: float) -> Curves:
     """The same points always give the same curves. The rewards must not all be equal."""
-    x, y = np.asarray(compute, dtype=float), np.asarray(rewards, dtype=float)
+    x, y = np.asarray(compute, dtype=float) - compute[0], np.asarray(rewards, dtype=float)
     spread = float(np.ptp(y))
     lowest = float(y.min()) - spread
     box = np.log([(x[x > 0].min() / 10, x.max() * _MIDPOINT_BEYOND), _STEEPNESS, (spread / 2000, spread)])
@@ -54,7 +56,7 @@ def fit(compute: Sequence[float], rewards: Sequence[float], highest: float) -> C
         alive = np.nonzero((cells.weights > 1e-5 * cells.weights.max()).reshape(_GRID))
         ends = zip(axes, alive, strict=True)
         box = np.array([(axis[max(at.min() - 2, 0)], axis[min(at.max() + 2, len(axis) - 1)]) for axis, at in ends])
-    return cells.draw(np.random.default_rng(0))
+    return replace(cells.draw(np.random.default_rng(0)), origin=float(compute[0]))
 
 
 class _Cells:

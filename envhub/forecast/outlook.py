@@ -60,7 +60,10 @@ def outlook(points: tuple[tuple[float, float], ...], highest: float | None, targ
         return Outlook(no_rise, curves)
     low, high = np.quantile(curves.ceiling, (0.025, 0.975))
     # Under a bound on the reward, even a straight line would seem to have a ceiling. So the bend must be in the data.
-    if np.mean(unbounded.midpoint > points[-1][0]) > 0.025 or high - low > np.median(now - first) / 2:
+    if (
+        np.mean(unbounded.origin + unbounded.midpoint > points[-1][0]) > 0.025
+        or high - low > np.median(now - first) / 2
+    ):
         return Outlook("The curve has not bent enough to show where it levels off.", curves)
     goal = float(np.median(0.1 * curves.start + 0.9 * curves.ceiling)) if target is None else target
     needed = curves.compute_for(goal)
@@ -72,7 +75,7 @@ def outlook(points: tuple[tuple[float, float], ...], highest: float | None, targ
 def _fitted(points: tuple[tuple[float, float], ...], highest: float | None) -> Curves | None:
     places = np.linspace(0, len(points) - 1, min(len(points), _MOST_CHECKS)).round().astype(int)
     compute, rewards = np.array(points)[places].T
-    if (spread := np.ptp(rewards)) <= 1e-9 * np.abs(rewards).max() or compute.max() <= 0:
+    if (spread := np.ptp(rewards)) <= 1e-9 * np.abs(rewards).max() or np.ptp(compute) <= 0:
         return None
     limit = rewards.max() + _UNBOUNDED_RISE * spread
     bound = limit if highest is None or highest < rewards.max() else min(highest, limit)
