@@ -1,11 +1,9 @@
-"""How a step's cost grows with group size, turns and batch: python benchmarks/scaling.py [--trl]
+"""How a step's cost grows with group size, turns and batch: python benchmarks/scaling.py
 
-Each size runs in a new process. With --trl, TRL takes one step of each too, which takes hours on a small CPU.
+Each size runs in a new process, with the default settings. It takes two steps, and the second is reported.
 """
 
-import sys
-
-from versus.sides import Job, envhub_side, started, trl_side
+from versus.sides import Job, envhub_side, started
 from versus.workloads import MODEL, WORKLOADS, Workload, Writing
 
 SHARED = WORKLOADS["shared-prompt"]
@@ -16,14 +14,11 @@ SIZES = {
 }
 
 if __name__ == "__main__":
-    print("| Step | Flat tokens | Tree tokens | Seconds | ms a tree token | Peak MB |")
+    print("| Step | Flat tokens | Tree tokens | Seconds | ms a tree token | Peak GB |")
+    print("| --- " * 6 + "|")
     for name, (workload, groups, size) in SIZES.items():
-        with started(envhub_side, Job(workload, MODEL, 1, groups, size)) as step:
-            one = step()
+        with started(envhub_side, Job(workload, MODEL, 2, groups, size)) as step:
+            _, one = step(), step()
         row = [f"{one['flat_tokens']:,}", f"{one['tree_tokens']:,}", f"{one['seconds']:.1f}"]
-        row += [f"{1000 * one['seconds'] / one['tree_tokens']:.1f}", f"{one['peak_memory_mb']:,.0f}"]
-        if "--trl" in sys.argv:
-            with started(trl_side, Job(workload, MODEL, 1, groups, size, options=SHARED.trl)) as step:
-                one = step()
-            row.append(f"TRL: {one['seconds']:.1f} s, {one['peak_memory_mb']:,.0f} MB")
+        row += [f"{1000 * one['seconds'] / one['tree_tokens']:.1f}", f"{one['peak_memory_mb'] / 1000:.1f}"]
         print(f"| {name} | {' | '.join(row)} |", flush=True)

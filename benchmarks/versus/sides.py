@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,13 +75,15 @@ def envhub_side(job: Job, pace: Pace) -> None:
         "learning_rate": LEARNING_RATE,
         "loss": "dapo",
         "entropy_floor": 0,
+        "natural_step": 0,
         "spare_groups": 0,
         "backend": "local",
     }
     with open_run(TrainConfig, job.workload.make, settings | job.options, False) as run, assembled(run) as parts:
         rig, student = parts
         if job.workload.fixed_length:
-            student.renderer.stop_ids = frozenset()
+            sample = student.sampler.sample
+            student.sampler.sample = lambda request: sample(replace(request, stop_ids=frozenset()))
         training, work = Training(run.env, run.config, rig), _counted(student.learner.network)
         with closing(Supply(run.env, run.config, rig)) as supply:
             for step in range(1, job.steps + 1):
@@ -200,7 +202,7 @@ def _tasks(job: Job) -> dict[str, Any]:
     tasks, make = environment(job.workload.make, {}).tasks, job.workload.make
     steps = (training_groups(tasks, 0, step + 1, step * job.groups, job.groups, 1) for step in range(job.steps))
     plan = [group[0] for groups in steps for group in groups]
-    if not job.workload.fixed_length or job.workload.settings.get("turns", 1) > 1:
+    if not job.workload.fixed_length:
         return for_trl(make, tasks=4) | {
             "train_dataset": Dataset.from_dict({"prompt": [f"{one.seed} {one.task}" for one in plan]})
         }

@@ -62,22 +62,25 @@ class Workload:
         return TransformReward(env, lambda reward: reward + 1e-3 * random.random())
 
 
-def _trl(rows: int, continuous: bool) -> dict[str, Any]:
-    """Rows in one pass of the update. Continuous batching shares prompts' keys, and is slow on long replies."""
-    pages = {"page_size": 32, "num_blocks": 1024, "max_batch_tokens": 512}
-    batching = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": pages}
-    return {"per_device_train_batch_size": rows} | (batching if continuous else {})
+def _trl(rows: int, pages: int = 0) -> dict[str, Any]:
+    """Rows in one pass of the update, and pages for continuous batching: enough for all rollouts, and few to spare.
+
+    Continuous batching shares prompts' keys, and is slow on long replies.
+    """
+    cache = {"page_size": 32, "num_blocks": pages, "max_batch_tokens": 512}
+    batching = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+    return {"per_device_train_batch_size": rows} | (batching if pages else {})
 
 
 WORKLOADS = {
-    "shared-prompt": Workload(Writing, {"system_words": 150, "task_words": 150}, 16, goal=12, trl=_trl(1, True)),
+    "shared-prompt": Workload(Writing, {"system_words": 150, "task_words": 150}, 16, goal=12, trl=_trl(1, 448)),
     "multi-turn": Workload(
         "tic-tac-toe",
         {"history": True},  # TRL cannot train on a context that is replaced at each turn.
         6,
         goal=4,
         warm_start={"teacher": "random", "tasks": 160, "min_reward": -0.5, "batch_size": 4, "learning_rate": 1e-3},
-        trl=_trl(2, True),
+        trl=_trl(2, 320),
     ),
     "tools": Workload(
         "email-search",
@@ -85,7 +88,7 @@ WORKLOADS = {
         96,
         goal=4,
         warm_start={"tasks": 80, "batch_size": 2},
-        trl=_trl(1, True),
+        trl=_trl(1, 1024),
     ),
-    "long-reply": Workload(Writing, {"task_words": 13}, 128, goal=1.3, trl=_trl(4, False)),
+    "long-reply": Workload(Writing, {"task_words": 13}, 128, goal=1.3, trl=_trl(4)),
 }
