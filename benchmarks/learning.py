@@ -1,7 +1,6 @@
-"""Tic-tac-toe by GRPO alone, on three seeds: python benchmarks/learning.py [--steps N] [--svg FILE] [RUN...]
+"""Tic-tac-toe by GRPO alone: python benchmarks/learning.py [--seed N]... [--steps N] [--svg FILE]
 
-It trains the runs `learning-SEED`, or goes on with them, and scores each on 1,000 test games. Given runs' names, it
-only scores those.
+It trains the runs `learning-SEED`, or goes on with them, and scores each on 1,000 test games.
 """
 
 import argparse
@@ -10,21 +9,26 @@ from pathlib import Path
 import envhub
 from envhub.evaluation.results import episodes_of
 from envhub.evaluation.statistics import estimate
+from envhub.hub.loading import environment
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, list_runs
 from envhub.web.charts.axes import linear
 from envhub_trainer import train
 
-STEPS, GAMES = 300, 1000
-SETTINGS = {"eval_tasks": 150, "eval_every": 10, "reuse_activations": True}
+STEPS, GAMES = 200, 1000
+SETTINGS = {"eval_every": 10, "eval_tasks": 100, "reuse_activations": True, "token_budget": 4096}
+LATER_GROUPS = 12
+"""Natural steps are cheap, and gain from seeing more boards at once."""
 COLOURS = ("#2563eb", "#d97706", "#059669")
 LANDMARKS = {0.5: "random legal play", 0.98: "the best possible"}
 
 
 def trained(store, seed, steps):
-    name = f"learning-{seed}"
-    resume = name in (run.name for run in list_runs(store))
-    train("tic-tac-toe", run=name, resume=resume, seed=seed, steps=steps, **SETTINGS)
+    name, first = f"learning-{seed}", environment("tic-tac-toe", {}).recommended["natural_after"]
+    for until, more in ((min(first, steps), {}), (steps, {"groups": LATER_GROUPS})):
+        begun = name in (run.name for run in list_runs(store))
+        if not begun or max(RunLog(store, name).held_out(), default=0) < until:
+            train("tic-tac-toe", run=name, resume=begun, seed=seed, steps=until, **SETTINGS, **more)
     return name
 
 
@@ -64,22 +68,22 @@ def picture(logs):
     parts += [text((at(step, 0)[0], 214), label, "middle") for step, label in x.ticks.items()]
     for score, label in LANDMARKS.items():
         parts += [rule(score, 'stroke-dasharray="3 4"'), text((527, at(0, score)[1]), label)]
-    for seed, (line, colour) in enumerate(zip(lines, COLOURS, strict=False)):
+    for place, (log, line, colour) in enumerate(zip(logs, lines, COLOURS, strict=False)):
         points = " ".join("{},{}".format(*at(*point)) for point in line.items())
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(text((527, 56 + 16 * seed), f"seed {seed}", colour=colour))
+        parts.append(text((527, 56 + 16 * place), log.name.replace("learning-", "seed "), colour=colour))
     head = '<svg xmlns="http://www.w3.org/2000/svg" width="650" height="242" font-family="sans-serif" font-size="12">'
     return "\n".join([head, *parts, "</svg>\n"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", metavar="RUN")
+    parser.add_argument("--seed", type=int, action="append", help="By default 0, 1 and 2.")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--svg", type=Path, help="Where to draw the held-out curves.")
     given = parser.parse_args()
     with Store() as store:
-        names = given.runs or [trained(store, seed, given.steps) for seed in range(3)]
+        names = [trained(store, seed, given.steps) for seed in given.seed or range(3)]
         if given.svg:
             given.svg.write_text(picture([RunLog(store, name) for name in names]))
         for name in names:

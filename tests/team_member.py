@@ -20,10 +20,10 @@ def examples(count):
 
 
 def updated(learner, loss, count):
-    goal = Objective(LOSSES[loss], 0.9, 9, kl_weight=0.1, entropy_weight=0.01)
+    goal = Objective(LOSSES[loss], 0.9, 9, kl_weight=0.1, entropy_weight=0.01, natural_step=1e-4 if count == 6 else 0)
     metrics = learner.backward(goal, examples(count), 0)
     lora = list(learner.network.parameters().values())
-    gradient = [one.grad.clone() for one in lora]
+    gradient = [one.grad.clone() for one in lora[-6 if goal.natural_step else 0 :]]
     learner.step(1e-3, 1.0)
     return metrics["loss"], gradient, [one.detach().clone() for one in lora]
 
@@ -40,7 +40,7 @@ class Everyone:
 
 with joined() as team:
     for sharded in (False, True):
-        for loss, count in [("dapo", 1), ("grpo", 4), ("gspo", 5), ("cispo", 3)]:
+        for loss, count in [("dapo", 1), ("grpo", 4), ("gspo", 5), ("cispo", 3), ("dapo", 6)]:
             network = tiny.network()
             if count == 3:
                 network.checkpoint_activations()

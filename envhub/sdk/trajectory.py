@@ -64,6 +64,10 @@ class Trajectory:
     """The environment's own calls to models, such as a judge's verdicts."""
 
     @property
+    def is_trainable(self) -> bool:
+        return self.error is None and bool(self.calls)
+
+    @property
     def messages(self) -> tuple[Message, ...]:
         """The conversation as it stood at the end."""
         return self.final.messages if self.final else ()

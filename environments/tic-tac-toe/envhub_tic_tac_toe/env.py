@@ -32,7 +32,7 @@ class TicTacToe(envhub.Env):
     success_metric = "win"
     max_turns = 5
     recommended: ClassVar[dict[str, Any]] = {
-        "steps": 50,
+        "steps": 80,
         "groups": 5,
         "group_size": 10,
         "spare_groups": 0,
@@ -40,6 +40,8 @@ class TicTacToe(envhub.Env):
         "learning_rate": 1.5e-4,
         "lora_rank": 8,
         "entropy_floor": 0.9,
+        "natural_step": 0.06,
+        "natural_after": 40,
         "eval_every": 10,
         "sft": {"eval_every": 0},
     }

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from envhub.sdk.trajectory import Tokens, shared_length
 from envhub_trainer.learning.exploration import explored
 from envhub_trainer.learning.scores import Bonus, token_scores
+from envhub_trainer.model.last_layer import LastLayer
 from envhub_trainer.model.network import Network
 from envhub_trainer.tokens.tree import pack, rows
 
@@ -73,9 +74,9 @@ class Batch:
         self.tree_tokens = sum(chunk.size for chunk in self.chunks)
         self.flat_tokens = sum(_flat_size(episode) for episode in episodes)
 
-    def score(self, chunk: Chunk, bonus: Bonus) -> tuple[Tensor, Tensor]:
+    def score(self, chunk: Chunk, bonus: Bonus, last: LastLayer | None = None) -> tuple[Tensor, Tensor]:
         """The log-probability and the bonus [tokens] at each of the chunk's sampled tokens."""
-        states, row_of, logits, reused = self._network.forward(chunk.sequences, chunk.counts)
+        states, row_of, logits, reused = self._network.forward(chunk.sequences, chunk.counts, last)
         if reused is not None:
             self.reused[chunk.tokens] = reused[row_of]
         targets = self.targets[chunk.tokens]

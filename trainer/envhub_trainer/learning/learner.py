@@ -1,9 +1,11 @@
 """One update of the LoRA. The local sampler may run meanwhile, until the weights change."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +15,11 @@ from envhub.errors import EnvhubError
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.learning.batch import Batch, Chunk, inputs
 from envhub_trainer.learning.losses import LOSSES, Loss, LossInput, kl_to_base, total_loss
+from envhub_trainer.learning.natural import natural_step
 from envhub_trainer.learning.scores import Bonus
 from envhub_trainer.learning.team import Team
 from envhub_trainer.model.hardware import free_unused_memory, is_out_of_memory
+from envhub_trainer.model.last_layer import LastLayer, thinned, unfit
 from envhub_trainer.model.network import Network
 
 _ROUNDING = 1e-4
@@ -39,6 +43,8 @@ class Objective:
     kl_weight: float = 0.0
     entropy_weight: float = 0.0
     spread_weight: float = 0.0
+    natural_step: float = 0.0
+    """Unless 0, the update is a natural step of this size on the last layer, in place of AdamW's on all."""
 
 
 class NotFinite(EnvhubError):
@@ -56,6 +62,7 @@ class Learner:
         self.network, self.token_budget, self._team = network, token_budget, team or Team()
         self._lora = list(network.parameters().values())
         self.optimizer = torch.optim.AdamW(self._lora, betas=(0.9, 0.99), weight_decay=0.0)
+        self._natural: Callable[[], None] | None = None
         self._team.spread(self._lora)
         self._start = None if from_base else [value.detach().clone() for value in self._lora]
 
@@ -87,13 +94,13 @@ class Learner:
     def step(self, learning_rate: float, max_grad_norm: float) -> float:
         """Apply the gradient, and return its norm before clipping."""
         with self.network.exclusive():
-            norm = torch.nn.utils.clip_grad_norm_(self._lora, max_grad_norm)
+            norm = torch.nn.utils.clip_grad_norm_(self._lora, math.inf if self._natural else max_grad_norm)
             if not norm.isfinite():
                 raise NotFinite("The gradient is not finite, so it was not applied. Lower the learning rate.")
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            (self._natural or self.optimizer.step)()
+            self._forget_gradient()
         return norm.item()
 
     def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
@@ -107,6 +114,16 @@ class Learner:
         with self.network.exclusive(), self.network.with_lora_as(None) if base else nullcontext():
             return self.network.logprobs(ids)
 
+    @cached_property
+    def _takes_natural_steps(self) -> bool:
+        if reason := unfit(self.network.base):
+            log.warning("natural_step is left out, and AdamW goes on: %s.", reason)
+        return not reason
+
+    def _forget_gradient(self) -> None:
+        self.optimizer.zero_grad()
+        self._natural = None
+
     def _together(self, *order: Any) -> None:
         self._team.order(*order)
         self._team.spread(self._lora)
@@ -117,7 +134,7 @@ class Learner:
         """Out of memory, halve the budget for good. If one sequence alone is too much, leave out those as long."""
         kept, statistics = list(range(len(episodes))), dict[str, float]()
         while kept:
-            self.optimizer.zero_grad()
+            self._forget_gradient()
             try:
                 batch = Batch([episodes[index] for index in kept], self.network, self.token_budget, self._team.size)
                 statistics = attempt(batch, kept)
@@ -154,28 +171,45 @@ class Learner:
         # The loss always sees the whole batch, with one chunk live and the others constant. Their values matter to
         # the live chunk's gradient only if the loss couples tokens, and then they are computed first.
         others = self._through(batch)[0] if not goal.loss.tokenwise and len(batch.chunks) > 1 else sampled
-        logprobs, bonus = self._through(batch, with_live, Bonus(goal.entropy_weight, goal.spread_weight))
+        last = LastLayer(self.network.base) if goal.natural_step and self._takes_natural_steps else None
+        logprobs, bonus = self._through(batch, with_live, Bonus(goal.entropy_weight, goal.spread_weight), last)
         tokens = {"flat_tokens": batch.flat_tokens, "tree_tokens": batch.tree_tokens}
         statistics = {"loss": whole(logprobs, bonus).item(), **tokens} | _gaps(batch, logprobs, version)
         if base is not None:
             statistics["kl"] = kl_to_base(record(logprobs), base).mean().item()
-        (pull,) = torch.autograd.grad(goal.loss.terms(record(logprobs.requires_grad_())).sum(), logprobs)
+        plain = total_loss(goal.loss, record(logprobs.requires_grad_()), torch.zeros_like(bonus), None, 0.0)
+        (pull,) = torch.autograd.grad(plain, logprobs)
+        if last:
+            passes = [one for share in self._team.gather(last.inputs) for one in share]
+            # The loss falls by this much if every token's log-probability moves by the step's size, as it is pulled.
+            gain = goal.natural_step * (pull.abs().sum().item() + goal.entropy_weight + goal.spread_weight)
+            rows = [thinned(torch.cat(parts)) for parts in zip(*passes, strict=True)]
+            self._natural = partial(natural_step, last.factors, rows, gain)
+            statistics["natural_step"] = goal.natural_step
         return statistics | {"clip_fraction": ((pull == 0) & (advantages != 0)).float().mean().item()}
 
     def _through(
-        self, batch: Batch, loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None, bonus: Bonus = _NO_BONUS
+        self,
+        batch: Batch,
+        loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        bonus: Bonus = _NO_BONUS,
+        last: LastLayer | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The log-probability and the bonus at every sampled token.
 
-        With a `loss`, which takes a chunk's places and those two, its gradient is accumulated too.
+        With a `loss`, which takes a chunk's places and those two, its gradient is accumulated too: for the whole
+        LoRA, or for `last`.
         """
         scores, failed = batch.sampler_logprobs.new_zeros((2, len(batch.targets))), None
+        # Shards finish their backward pass together only if it reaches every layer.
+        only = [factor for pair in last.factors for factor in pair] if last and not self.network.is_sharded else None
         for chunk, counts in self._team.share(batch.chunks, self.network.is_sharded):
             try:
                 with torch.set_grad_enabled(loss is not None):
-                    live = torch.stack(batch.score(chunk, bonus))
+                    live = torch.stack(batch.score(chunk, bonus, last if counts else None))
                     if loss:
-                        (loss(chunk.tokens, live[0], live[1]) * counts).backward()
+                        (loss(chunk.tokens, live[0], live[1]) * counts).backward(inputs=only)
+                    live = live.detach()  # Layers that the backward pass skipped still hold their activations.
             except (RuntimeError, MemoryError) as error:
                 if (
                     not is_out_of_memory(error) or self.network.is_sharded
@@ -184,7 +218,7 @@ class Learner:
                 failed = next(index for index, one in enumerate(batch.chunks) if one is chunk)
                 break
             if counts:
-                scores[:, chunk.tokens] = live.detach()
+                scores[:, chunk.tokens] = live
         if failures := [index for index in self._team.gather(failed) if index is not None]:
             raise _NoRoom(batch.chunks[failures[0]])
         self._team.add_up([scores])

@@ -91,6 +91,8 @@ class Layout:
     """Activations that this pass should leave for the learner."""
     reuse: Reuse | None = None
     """Activations that the sampler has left for this pass."""
+    last_inputs: list[Tensor] | None = None
+    """Given a list, fused layers fill it as `LastLayer.listening` would, and differentiate only those matrices."""
 
     def __init__(
         self, tree: TokenTree, branches: Sequence[Branch], device: torch.device, cache: NodeCache | None = None

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from envhub_trainer.model.attention import IMPLEMENTATION, Unsupported
 from envhub_trainer.model.fused.stack import Stack, can_fuse
 from envhub_trainer.model.kept import Kept
+from envhub_trainer.model.last_layer import LastLayer
 from envhub_trainer.model.layout import Layout
 from envhub_trainer.tokens.tree import TokenTree
 
@@ -140,24 +141,35 @@ class Network:
         cap = getattr(self.config, "final_logit_softcapping", None)
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def forward(self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int]) -> Pass:
+    def forward(
+        self, sequences: Sequence[tuple[int, ...]], counts: Sequence[int], last: LastLayer | None = None
+    ) -> Pass:
         """Run the sequences, of which only the last `counts[i]` positions matter.
 
-        Without trees, every sequence must be a prefix of the first.
+        Without trees, every sequence must be a prefix of the first. With `last`, only it is sure of a gradient.
         """
         tree = TokenTree()
         branches = [tree.insert(sequence) for sequence in sequences]
         wanted = [node for branch, count in zip(branches, counts, strict=True) for node in branch.path[-count:]]
         nodes, rows = torch.tensor(wanted, device=self.device).unique(return_inverse=True)
-        if self.takes_trees:
-            layout = Layout(tree, branches, self.device)
-            if (kept := self.kept) and torch.is_grad_enabled():
-                layout.reuse = kept.find(sequences, branches, nodes)
-            states = self.hidden(layout)[nodes]
-            return Pass(states, rows, self.head, ~torch.isin(nodes, layout.reuse.missing) if layout.reuse else None)
-        ids = torch.tensor([sequences[0]], device=self.device)
-        logits = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
-        return Pass(logits if len(logits) == len(nodes) else logits[nodes], rows, Tensor.float)
+        with last.listening() if last else nullcontext() as inputs:
+            if self.takes_trees:
+                layout = Layout(tree, branches, self.device)
+                layout.last_inputs = inputs
+                if (kept := self.kept) and torch.is_grad_enabled():
+                    layout.reuse = kept.find(sequences, branches, nodes)
+                states = self.hidden(layout)[nodes]
+                done = Pass(states, rows, self.head, ~torch.isin(nodes, layout.reuse.missing) if layout.reuse else None)
+            else:
+                done = Pass(self._flat_logits(sequences[0], nodes), rows, Tensor.float)
+        if last and inputs:
+            last.record(inputs, nodes, rows)
+        return done
+
+    def _flat_logits(self, sequence: tuple[int, ...], nodes: Tensor) -> Tensor:
+        ids = torch.tensor([sequence], device=self.device)
+        logits: Tensor = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
+        return logits if len(logits) == len(nodes) else logits[nodes]
 
     @torch.no_grad()
     def logprobs(self, ids: Sequence[int]) -> list[float]:

@@ -123,6 +123,7 @@ class UpdateConfig(BaseModel):
     kl_weight: float = Field(default=0.0, ge=0)
     entropy_weight: float = Field(default=0.0, ge=0)
     spread_weight: float = Field(default=0.0, ge=0)
+    natural_step: float = Field(default=0.0, ge=0, le=1)
     max_tokens: int = Field(default=256, ge=1, le=10_000_000)
 
     @property
@@ -154,6 +155,7 @@ class TrainConfig(RunConfig, UpdateConfig, SamplingConfig):
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=0.05, le=10)
     entropy_floor: float | None = Field(default=None, ge=0, le=20)
+    natural_after: int = Field(default=0, ge=0)
 
     judge: RankingJudge | None = None
     judge_weight: float = Field(default=1.0, gt=0, le=1)

@@ -37,7 +37,7 @@ class Group:
 
 def score(env: Environment, config: TrainConfig, trajectories: Sequence[Trajectory], workers: Workers) -> Group:
     """`workers` hold the environment's own scoring to a time limit."""
-    sound = {index: one for index, one in enumerate(trajectories) if one.error is None and one.calls}
+    sound = {index: one for index, one in enumerate(trajectories) if one.is_trainable}
     scores, span, solved, report = None, 1.0, False, JudgeReport()
     try:
         if len(sound) > 1:

@@ -37,7 +37,7 @@ class LocalStudent:
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
         # A collapsed policy has only groups of equal rewards, so the bonus must reach those too.
-        sound = (one for one in played if one.trajectory.error is None and one.trajectory.calls)
+        sound = (one for one in played if one.trajectory.is_trainable)
         chosen = (one for one in sound if one.advantage is not None or config.spread_weight)
         examples = [Example(_tokens(one.trajectory), one.advantage or 0.0) for one in chosen]
         calls = [tokens for one in played for tokens in _tokens(one.trajectory)]
@@ -92,7 +92,7 @@ def update(
     low = max(loss.clip[0], narrowest) if config.clip_low is None else config.clip_low
     high = max(loss.clip[1], narrowest) if config.clip_high is None else config.clip_high
     weights = config.kl_weight, config.entropy_weight, config.spread_weight
-    objective = Objective(loss, low, high, config.max_tokens, *weights)
+    objective = Objective(loss, low, high, config.max_tokens, *weights, config.natural_step)
     metrics = learner.backward(objective, examples, version)
     if "loss" not in metrics:
         return metrics

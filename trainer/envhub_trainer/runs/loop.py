@@ -7,6 +7,7 @@ from dataclasses import asdict
 from envhub.hub.loading import Environment
 from envhub.ranking import JudgeReport
 from envhub_trainer.learning.exploration import EntropyFloor
+from envhub_trainer.learning.natural import decayed
 from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.groups import judge_report, rollout_metrics
 from envhub_trainer.runs.result import TrainResult
@@ -21,6 +22,7 @@ class Training:
         self.env, self.config, self.rig = env, config, rig
         history = rig.run.record.steps().values()
         self._vitals = Vitals(config, history)
+        self._natural_steps = sum("natural_step" in one for one in history)
         self._floor = EntropyFloor(
             config.entropy_floor, (one["exploration"] for one in history if "exploration" in one)
         )
@@ -48,11 +50,14 @@ class Training:
         if config.judge:
             metrics["judge"] = asdict(verdicts) | {"problem": None}
         bonus = {"spread_weight": config.spread_weight + self._floor.weight(metrics["exploration"])}
+        size = decayed(config.natural_step, self._natural_steps) if step > config.natural_after else 0.0
+        now = config.model_copy(update=bonus | {"natural_step": size})
         with uninterrupted():
             with rig.run.progress.activity("learning"):
-                metrics |= bonus | rig.student.learn(config.model_copy(update=bonus), played, rig.position.step)
+                metrics |= bonus | rig.student.learn(now, played, rig.position.step)
             metrics["seconds"] = time.perf_counter() - started
             rig.commit(supply.position(step), config.steps, metrics, played)
+        self._natural_steps += "natural_step" in metrics
         self._vitals.check(metrics, verdicts, error)
 
     def _result(self) -> TrainResult:

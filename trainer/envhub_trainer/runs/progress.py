@@ -80,6 +80,7 @@ def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
         f"reward {metrics['reward']:+.2f}",
         f"entropy {metrics['entropy']:.2f}",
         *([f"bonus {metrics['spread_weight']:.2f}"] if metrics.get("spread_weight") else []),
+        *(["last layer"] if metrics.get("natural_step") else []),
         f"groups {metrics['trained_groups']}/{metrics['groups']}",
         *([f"gap {metrics['logprob_gap']:.0e}"] if "logprob_gap" in metrics else []),
         *(f"{name} {metrics[name]}" for name in _TROUBLES if metrics.get(name)),

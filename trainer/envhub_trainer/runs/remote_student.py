@@ -22,7 +22,10 @@ from envhub_trainer.runs.opening import OpenRun
 from envhub_trainer.runs.position import ADAPTER_FILES, Position
 from envhub_trainer.runs.rig import Rig
 
-_FIGURES = ("loss", "grad_norm", "kl", "clip_fraction", "entropy", "sampled_tokens", "flat_tokens", "tree_tokens")
+_FIGURES = (
+    *("loss", "grad_norm", "kl", "clip_fraction", "entropy", "sampled_tokens", "flat_tokens", "tree_tokens"),
+    *("logprob_gap", "mean_logprob_gap", "too_long", "natural_step"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class RemoteStudent:
 
     def learn(self, config: TrainConfig, played: Sequence[Played], version: int) -> dict[str, Any]:
         # Advantages go as rewards, so that score_group and a judge count. Their mean is already zero.
-        sound = (one for one in played if one.trajectory.error is None and one.trajectory.calls)
+        sound = (one for one in played if one.trajectory.is_trainable)
         groups = [list(map(_scored, group)) for _, group in groupby(sound, lambda one: one.group)]
         if not (groups := [group for group in groups if len(group) > 1]):
             return {}
@@ -46,7 +49,7 @@ class RemoteStudent:
             "scale_advantages": False
         }
         [step] = wait_for(self.remote.train(groups, **settings))["steps"]
-        return {name: step[name] for name in (*_FIGURES, "logprob_gap", "mean_logprob_gap", "too_long") if name in step}
+        return {name: step[name] for name in _FIGURES if name in step}
 
     def save(self, position: Position) -> None:
         """The server has the weights."""

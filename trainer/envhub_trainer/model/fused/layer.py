@@ -72,6 +72,12 @@ class Layer:
         gate, up = self._gate_up.forward(self._normed(middle, self._second_norm), gate_up).chunk(2, dim=1)
         return self._down.forward(silu(gate).mul_(up), torch.empty_like(state), middle)
 
+    def inputs_after_attention(self, activations: Tensor) -> list[Tensor]:
+        """Of the output, gate, up and down matrices."""
+        *_, mixed, middle, gate_up = activations.split(self._widths, dim=1)
+        (gate, up), normed = gate_up.chunk(2, dim=1), self._normed(middle, self._second_norm)
+        return [mixed, normed, normed, silu(gate).mul_(up)]
+
     def backward(
         self, gradient: Tensor, activations: Tensor, rotation: Rotation, attention: TreeAttention, is_first: bool
     ) -> tuple[Tensor, list[Tensor]]:

@@ -61,7 +61,7 @@ class Stack:
         return normed
 
     def forward(self, layout: Layout, save: bool) -> tuple[Tensor, Tensor]:
-        """The last states, and the activations: every layer's if `save`."""
+        """The last states, and the activations: every layer's if `save`, or else the last one's."""
         weights = self._merge()
         if layout.reuse and layout.reuse.kept.weights != weights:
             layout.reuse = None
@@ -77,22 +77,26 @@ class Stack:
             state = layer.forward(state, activations, rotation, attention, all_pairs)
             if layout.keeping:
                 layout.keeping.write(index, activations)
+        if layout.last_inputs is not None:
+            activations = reuse.joined(index, activations) if reuse else activations
+            layout.last_inputs[:] = layer.inputs_after_attention(activations)
         if layout.keeping:
             layout.keeping.write(len(self._layers), state)
             layout.keeping.finish(weights)
         return reuse.joined(len(self._layers), state) if reuse else state, saved
 
-    def backward(self, layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor]:
+    def backward(self, layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor | None]:
+        """The gradients of the factors, in as many of the last layers as were saved."""
         rotation, attention = self._rotation(gradient, layout, slice(None)), TreeAttention(layout)
         gradients: list[Tensor] = []
-        reuse = layout.reuse
-        for index, layer in reversed(list(enumerate(self._layers))):
-            activations = saved[index, : len(reuse.missing if reuse else gradient)]
+        reuse, first = layout.reuse, len(self._layers) - len(saved)
+        for index in reversed(range(first, len(self._layers))):
+            activations = saved[index - first, : len(reuse.missing if reuse else gradient)]
             activations = reuse.joined(index, activations) if reuse else activations
-            gradient, own = layer.backward(gradient, activations, rotation, attention, not index)
+            gradient, own = self._layers[index].backward(gradient, activations, rotation, attention, index == first)
             gradients = own + gradients
-        self._spare = saved
-        return gradients
+        self._spare = None if first else saved
+        return [*[None] * (len(self._factors) - len(gradients)), *gradients]
 
     def _rotation(self, like: Tensor, layout: Layout, nodes: Tensor | slice) -> Rotation:
         cos, sin = self._model.rotary_emb(like, layout.positions[:, nodes])
@@ -120,7 +124,7 @@ def _all_pairs(layout: Layout, layer: int, columns: slice, activations: Tensor) 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, stack: Stack, layout: Layout, *factors: Tensor) -> Tensor:
-        state, saved = stack.forward(layout, save=True)
+        state, saved = stack.forward(layout, save=layout.last_inputs is None)
         context.pull_back = partial(stack.backward, layout, saved)
         return state
 
