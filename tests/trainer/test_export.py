@@ -8,6 +8,8 @@ import transformers
 import tiny
 from envhub import Message, ToolCall
 from envhub.sdk.messages import ToolSchema
+from envhub_trainer.runs.checkpoints import save_adapter
+from envhub_trainer.runs.position import ADAPTER_FILES
 from envhub_trainer.tokens.template import Template, _as_dict
 from runs import recorded
 from toys import Vowels
@@ -73,3 +75,11 @@ def test_an_export_overwrites_nothing_and_claims_no_score_that_it_lacks(quick, c
         code, _, err = cli("export", arguments)
         assert code == 2 and cause in err
     assert (tmp_path / "mine/README.md").read_text() == card and not list(tmp_path.glob(".envhub-*"))
+
+
+def test_an_adapter_is_saved_as_peft_would_save_it(tmp_path):
+    built, ours, theirs = tiny.network(), tmp_path / "ours", tmp_path / "theirs"
+    ours.mkdir()
+    save_adapter(built, ours)
+    built.model.save_pretrained(theirs, save_embedding_layers=False)
+    assert [(ours / name).read_bytes() == (theirs / name).read_bytes() for name in ADAPTER_FILES] == [True, True]

@@ -112,7 +112,7 @@ def load_network(config: ModelConfig, plan: Plan) -> tuple[Renderer, Network]:
         keep_freed_memory()
     first = torch.device("cpu") if plan.fsdp else device
     model, renderer = load(plan.model, first, plan.dtype, config.template, bool(config.quantize))
-    fuse = config.fuse_layers and not plan.checkpoint_activations and not plan.fsdp
+    fuse = config.fuse_layers and not plan.checkpoint_activations and not plan.fsdp  # Or its copy is made in vain.
     alpha = config.lora_alpha or 2 * config.lora_rank
     network = with_lora(model, config.lora_rank, alpha, config.seed, config.tree, fuse)
     if network.fused:

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import torch
@@ -32,10 +33,7 @@ class Checkpoints:
 
     def save(self, position: Position, learner: Learner) -> Path:
         with _staging(self._root / "partial", self.folder(position.step)) as staged:
-            network = learner.network
-            # "auto" would ask the Hub about the base model at every step.
-            network.model.save_pretrained(staged, save_embedding_layers=False, state_dict=network.parameters())
-            (staged / "README.md").unlink(missing_ok=True)
+            save_adapter(learner.network, staged)
             with (staged / "optimizer.pt").open("wb") as file:  # Given a path, torch hides why a write failed.
                 torch.save(learner.optimizer.state_dict(), file)
             # envhub's own seeds derive from the step. This is for a loss that draws numbers.
@@ -81,6 +79,16 @@ class Checkpoints:
 
     def _saved(self) -> list[Path]:
         return list(checkpoints_in(self._run).values())
+
+
+def save_adapter(network: Network, folder: Path) -> None:
+    """The files of PEFT's `save_pretrained`, which spends a third of a second on matching names."""
+    name = network.model.active_adapter
+    weights = {key.replace(f".{name}.", "."): value.detach() for key, value in network.parameters().items()}
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    config = copy(network.model.peft_config[name])
+    config.inference_mode = True
+    config.save_pretrained(folder)
 
 
 def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
