@@ -95,6 +95,19 @@ def test_the_command_gives_the_ceiling_the_time_to_a_target_and_a_test_on_later_
     assert code == 0 and "cannot tell yet" in out
 
 
+def test_a_leap_before_the_second_check_is_not_taken_for_the_ceiling(cli, run):
+    with Store() as store:
+        log = RunLog(store, "leap")
+        log.begin("toy", None, "model", {"steps": 20, "split": "val", "max_reward": 1.0}, 0)
+        log.add_held_out(0, Summary(-1.0, {}, {}, 100, 0, 0), ())
+        for step, (_, reward) in enumerate(points(400, 20, 0.002, start=0.5, ceiling=0.8), 1):
+            log.add_step(step, {"seconds": 10.0 if step > 1 else 500.0}, ())
+            log.add_held_out(step, Summary(reward, {}, {}, 100, 0, 0), ())
+    assert "cannot tell yet" in cli("forecast", "leap", "--until", 6)[1]
+    out = cli("forecast", "leap", "--target", 0.65)[1]
+    assert "the fit starts there" in out and "The ceiling is 0.80" in out and "about step 6," in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["knwon"], "known"), (["known", "--target", "nan"], "finite"), (["known", "--from", 9, "--until", 3], "No step")],

@@ -6,10 +6,14 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from envhub.errors import InputError
-from envhub.forecast.outlook import Outlook, Range, outlook
+from envhub.forecast.outlook import FEWEST_CHECKS, Outlook, Range, outlook
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, find_run
+
+_LEAP = 0.75
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,22 @@ class Forecast:
     """Those that were fitted."""
     others: list[Check]
     outlook: Outlook
+    leapt: bool = False
+    """The first check was left out, because the reward made most of its rise before the second."""
 
     def sentences(self) -> list[str]:
+        if not self.leapt:
+            return self._findings()
+        return [f"Most of the rise came by step {self.checks[0].step}, so the fit starts there.", *self._findings()]
+
+    def _step_at(self, seconds: float) -> float:
+        """Ahead of the run, at its latest pace."""
+        *_, before, last = self.checks
+        if seconds <= last.seconds or last.seconds == before.seconds:
+            return float(np.interp(seconds, [one.seconds for one in self.checks], [one.step for one in self.checks]))
+        return last.step + (seconds - last.seconds) * (last.step - before.step) / (last.seconds - before.seconds)
+
+    def _findings(self) -> list[str]:
         ceiling, target = self.outlook.ceiling, self.outlook.target
         if ceiling is None or target is None:
             return [f"The data cannot tell yet. {self.outlook.cannot_tell}"]
@@ -37,7 +55,7 @@ class Forecast:
             chance = "under 1%" if target.chance < 0.01 else f"{target.chance:.0%}"
             return [*said, f"A reward of {target.reward:.3f} is probably out of reach: its chance is {chance}."]
         last = self.checks[-1]
-        steps = f"about step {seconds * last.step / last.seconds:,.0f}"
+        steps = f"about step {self._step_at(seconds):,.0f}"
         when = "which is behind it" if seconds <= last.seconds else f"or {span(seconds - last.seconds)} more"
         return [*said, f"A reward of {target.reward:.3f} takes {_told(target.compute, span)}: {steps}, {when}."]
 
@@ -67,8 +85,12 @@ def forecast(store: Store, name: str, target: float | None = None, first: int = 
     scored = {step: one.reward for step, one in held_out.items() if step in spent}
     checks = [Check(step, spent[step], reward) for step, reward in scored.items() if reward is not None]
     used = [one for one in checks if first <= one.step and (last is None or one.step <= last)]
+    # A curve through such a leap levels off at once, and would be sure of a ceiling that is only a learnt format's.
+    rises = [one.reward - used[0].reward for one in used]
+    leapt = len(used) >= FEWEST_CHECKS and rises[1] > _LEAP * max(rises)
+    used = used[1:] if leapt else used
     found = outlook(tuple((one.seconds, one.reward) for one in used), run.config.get("max_reward"), target)
-    return Forecast(name, used, [one for one in checks if one not in used], found)
+    return Forecast(name, used, [one for one in checks if one not in used], found, leapt)
 
 
 def time_unit(seconds: float) -> tuple[int, str, str]:

@@ -11,15 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_HALVED_AFTER = 150
 _DAMPING, _LEAST_DAMPING = 1.5, 1e-7
 _ROUNDING = 1e-11
 _LARGEST_CHANGE = 0.05
-
-
-def decayed(size: float, taken: int) -> float:
-    """After `taken` natural steps. It does not depend on the run's length, so a run can be extended."""
-    return size / (1 + taken / _HALVED_AFTER)
 
 
 @torch.no_grad()

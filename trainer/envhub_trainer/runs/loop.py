@@ -7,7 +7,6 @@ from dataclasses import asdict
 from envhub.hub.loading import Environment
 from envhub.ranking import JudgeReport
 from envhub_trainer.learning.exploration import EntropyFloor
-from envhub_trainer.learning.natural import decayed
 from envhub_trainer.runs.config import TrainConfig
 from envhub_trainer.runs.groups import judge_report, rollout_metrics
 from envhub_trainer.runs.result import TrainResult
@@ -15,6 +14,9 @@ from envhub_trainer.runs.rig import Rig
 from envhub_trainer.runs.signals import uninterrupted
 from envhub_trainer.runs.supply import Supply
 from envhub_trainer.runs.vitals import Vitals
+
+_HALVED_AFTER = 150
+"""Natural steps. The decay does not depend on the run's length, so a run can be extended."""
 
 
 class Training:
@@ -50,7 +52,7 @@ class Training:
         if config.judge:
             metrics["judge"] = asdict(verdicts) | {"problem": None}
         bonus = {"spread_weight": config.spread_weight + self._floor.weight(metrics["exploration"])}
-        size = decayed(config.natural_step, self._natural_steps) if step > config.natural_after else 0.0
+        size = config.natural_step / (1 + self._natural_steps / _HALVED_AFTER) if step > config.natural_after else 0.0
         now = config.model_copy(update=bonus | {"natural_step": size})
         with uninterrupted():
             with rig.run.progress.activity("learning"):
