@@ -68,7 +68,8 @@ def picture(logs):
     parts += [text((at(step, 0)[0], 214), label, "middle") for step, label in x.ticks.items()]
     for score, label in LANDMARKS.items():
         parts += [rule(score, 'stroke-dasharray="3 4"'), text((527, at(0, score)[1]), label)]
-    for place, (log, line, colour) in enumerate(zip(logs, lines, COLOURS, strict=False)):
+    by_last_score = sorted(zip(logs, lines, COLOURS, strict=False), key=lambda one: -one[1][max(one[1])])
+    for place, (log, line, colour) in enumerate(by_last_score):
         points = " ".join("{},{}".format(*at(*point)) for point in line.items())
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(text((527, 56 + 16 * place), log.name.replace("learning-", "seed "), colour=colour))
