@@ -62,7 +62,7 @@ def fitted(rows, wanted, steps, gain):
         down.grad = up.grad = None
         loss = (rows @ down.T @ up.T - wanted).square().mean()
         loss.backward()
-        natural_step([(down, up)], [rows], gain(loss.item()))
+        natural_step([(down, up)], [[rows]], gain(loss.item()))
     return rows @ down.T @ up.T
 
 
@@ -87,7 +87,7 @@ def test_a_step_far_larger_than_the_lora_still_gains_what_was_asked():
         return (rows @ down.T @ up.T * pull).sum()
 
     (before := loss()).backward()
-    natural_step([(down, up)], [rows], 1.0)
+    natural_step([(down, up)], [[rows]], 1.0)
     assert 0.2 < before - loss() < 2
 
 

@@ -19,7 +19,7 @@ from envhub_trainer.learning.natural import natural_step
 from envhub_trainer.learning.scores import Bonus
 from envhub_trainer.learning.team import Team
 from envhub_trainer.model.hardware import free_unused_memory, is_out_of_memory
-from envhub_trainer.model.last_layer import LastLayer, thinned, unfit
+from envhub_trainer.model.last_layer import LastLayer, unfit
 from envhub_trainer.model.network import Network
 
 _ROUNDING = 1e-4
@@ -183,8 +183,7 @@ class Learner:
             passes = [one for share in self._team.gather(last.inputs) for one in share]
             # The loss falls by this much if every token's log-probability moves by the step's size, as it is pulled.
             gain = goal.natural_step * (pull.abs().sum().item() + goal.entropy_weight + goal.spread_weight)
-            rows = [thinned(torch.cat(parts)) for parts in zip(*passes, strict=True)]
-            self._natural = partial(natural_step, last.factors, rows, gain)
+            self._natural = partial(natural_step, last.factors, passes, gain)
             statistics["natural_step"] = goal.natural_step
         return statistics | {"clip_fraction": ((pull == 0) & (advantages != 0)).float().mean().item()}
 

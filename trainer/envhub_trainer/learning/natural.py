@@ -7,29 +7,44 @@ stand still, since their drift would swamp those differences.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from envhub_trainer.model.last_layer import thinned
 
 _DAMPING, _LEAST_DAMPING = 1.5, 1e-7
 _ROUNDING = 1e-11
 _LARGEST_CHANGE = 0.05
 
 
+class _Spread(NamedTuple):
+    """A matrix's inputs, with their singular values and directions."""
+
+    rows: Tensor
+    sizes: Tensor
+    directions: Tensor
+
+
 @torch.no_grad()
-def natural_step(factors: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], gain: float) -> None:
-    """Lower the loss by `gain`, to first order, with an equal share from each matrix."""
-    for (down, up), rows in zip(factors, inputs, strict=True):
+def natural_step(factors: Sequence[tuple[Tensor, Tensor]], passes: Sequence[Sequence[Tensor]], gain: float) -> None:
+    """Lower the loss by `gain`, to first order, with an equal share from each matrix. `LastLayer` records `passes`."""
+    spread = None
+    for (down, up), parts in zip(factors, zip(*passes, strict=True), strict=True):
+        rows = thinned(torch.cat(parts)).double()
+        if spread is None or not torch.equal(rows, spread.rows):  # The gate and up matrices read the same input.
+            spread = _Spread(rows, *torch.linalg.svd(rows, full_matrices=False)[1:])
         given = [one.cpu().double() for one in (down, up, down.grad, up.grad) if one is not None]
-        for factor, change in zip((down, up), _changes(rows.double(), gain / len(factors), *given), strict=True):
+        for factor, change in zip((down, up), _changes(spread, gain / len(factors), *given), strict=True):
             factor.sub_(change.to(factor.dtype).to(factor.device))
 
 
 def _changes(
-    rows: Tensor, gain: float, down: Tensor, up: Tensor, of_down: Tensor, of_up: Tensor
+    spread: _Spread, gain: float, down: Tensor, up: Tensor, of_down: Tensor, of_up: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What to take from each factor. It does not depend on how the two share the size of their product."""
-    _, sizes, directions = torch.linalg.svd(rows, full_matrices=False)
+    rows, sizes, directions = spread
     powers, lowered = sizes.square(), rows @ down.T
     # A position that two passes share is there twice, and adds a direction of mere rounding.
     damping = max(_DAMPING * powers[powers >= _ROUNDING * powers[0]].median(), _LEAST_DAMPING * powers[0])

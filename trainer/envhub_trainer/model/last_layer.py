@@ -60,5 +60,5 @@ class LastLayer:
 
     def record(self, inputs: Sequence[Tensor], nodes: Tensor, rows: Tensor) -> None:
         """`rows` gives each scored token's place among `nodes`."""
-        weights = thinned(torch.bincount(rows)).sqrt()[:, None]
-        self.inputs.append([(one[thinned(nodes)] * weights).cpu() for one in inputs])
+        nodes, weights = thinned(nodes), thinned(torch.bincount(rows)).sqrt()[:, None]
+        self.inputs.append([(one[nodes] * weights).cpu() for one in inputs])
