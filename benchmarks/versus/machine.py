@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from envhub_trainer.model import hardware
+from envhub_trainer.model.fused.product import kernel
 
 
 def describe() -> dict[str, object]:
@@ -19,6 +20,7 @@ def describe() -> dict[str, object]:
         "device": torch.cuda.get_device_name() if device.type == "cuda" else processor,
         "threads": torch.get_num_threads(),
         "dtype": hardware.pick_dtype("auto", device),
+        "c_kernel": device.type == "cpu" and kernel() is not None,
         **{name: version(name) for name in ("torch", "transformers", "trl")},
     }
 

@@ -9,7 +9,7 @@ import tiny
 from envhub_trainer.learning.learner import Example, Learner, Objective
 from envhub_trainer.learning.losses import LOSSES
 from envhub_trainer.model import layout
-from envhub_trainer.model.fused import projection
+from envhub_trainer.model.fused import product
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Request
 from runs import weights
@@ -45,7 +45,7 @@ def assert_same(gradient, expected):
 @pytest.mark.parametrize(("kept_tokens", "budget"), [(1000, 1000), (1000, 70), (60, 1000), (130, 90)])
 def test_the_samplers_activations_give_the_flat_gradient_with_less_work(architecture, kept_tokens, budget, monkeypatch):
     monkeypatch.setattr(layout, "_BLOCK", 40)
-    monkeypatch.setattr(projection, "_FEW_ROWS", 20)
+    monkeypatch.setattr(product, "_FEW_ROWS", 20)
     examples = sampled(built := tiny.network(architecture), kept_tokens)
     statistics, gradient, computed = learned(built, examples, budget)
     assert_same(gradient, learned(tiny.network(architecture, tree=False), examples)[1])

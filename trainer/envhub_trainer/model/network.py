@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from envhub_trainer.model.attention import IMPLEMENTATION, Unsupported
+from envhub_trainer.model.fused.product import product
 from envhub_trainer.model.fused.stack import Stack, can_fuse
 from envhub_trainer.model.kept import Kept
 from envhub_trainer.model.last_layer import LastLayer
@@ -20,8 +21,6 @@ from envhub_trainer.model.layout import Layout
 from envhub_trainer.tokens.tree import TokenTree
 
 log = logging.getLogger(__name__)
-
-_FEW_ROWS, _VOCABULARY_AT_ONCE = 128, 4096
 
 Logits = Callable[[Tensor], Tensor]
 
@@ -133,8 +132,10 @@ class Network:
     def head(self, hidden: Tensor) -> Tensor:
         """Float32 logits [nodes, vocabulary]."""
         head = self.base.get_output_embeddings()
-        few = self.fused and len(hidden) <= _FEW_ROWS and not torch.is_grad_enabled() and head.bias is None
-        logits: Tensor = _for_few_rows(head.weight, hidden) if few else head(hidden).float()
+        if self.fused and not torch.is_grad_enabled() and head.bias is None:
+            logits = product(hidden, head.weight, hidden.new_empty((len(hidden), len(head.weight))))
+        else:
+            logits = head(hidden).float()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         if scale != 1:
             logits = logits * scale
@@ -203,14 +204,6 @@ class Network:
                 log.debug("The tree probe failed", exc_info=True)
         self.base.set_attn_implementation(original)
         return False
-
-
-def _for_few_rows(weight: Tensor, hidden: Tensor) -> Tensor:
-    """As `Projection.forward` does it, in slices that are transposed while they are still in the cache."""
-    logits = hidden.new_empty((len(hidden), len(weight)))
-    for part, out in zip(weight.split(_VOCABULARY_AT_ONCE), logits.split(_VOCABULARY_AT_ONCE, dim=1), strict=True):
-        out.copy_((part @ hidden.T).T)
-    return logits
 
 
 def _usable_context(config: Any) -> int:

@@ -28,12 +28,12 @@ def dismiss_workers() -> None:
     The sampler and the learner each have their own. With more of them than cores, GNU OpenMP puts all to sleep between
     operations, and waking them takes as long as a small operation does.
     """
-    if library := _gnu_openmp():
+    if library := gnu_openmp():
         library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 @cache
-def _gnu_openmp() -> ctypes.CDLL | None:
+def gnu_openmp() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
     except (OSError, AttributeError):

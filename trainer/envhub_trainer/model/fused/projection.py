@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FEW_ROWS = 320
+from envhub_trainer.model.fused.product import product
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,7 @@ class Projection:
                 weight.data = half
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
-        if len(inputs) <= _FEW_ROWS:
-            # This way round, the BLAS does not first rearrange all the weights for the sake of a few rows.
-            product = (self._weight @ inputs.T).T
-            out.copy_(product) if residual is None else torch.add(residual, product, out=out)
-        elif residual is None:
-            torch.mm(inputs, self._weight.T, out=out)
-        else:
-            torch.addmm(residual, inputs, self._weight.T, out=out)
+        product(inputs, self._weight, out, residual)
         return out if self._bias is None else out.add_(self._bias)
 
     def to_inputs(self, gradient: Tensor) -> Tensor:
