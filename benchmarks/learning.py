@@ -9,14 +9,13 @@ from pathlib import Path
 import envhub
 from envhub.evaluation.results import episodes_of
 from envhub.evaluation.statistics import estimate
-from envhub.hub.loading import environment
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, list_runs
 from envhub.web.charts.axes import linear
 from envhub_trainer import train
 
 STEPS, GAMES = 200, 1000
-SETTINGS = {"eval_every": 10, "eval_tasks": 100, "reuse_activations": True, "token_budget": 4096}
+SETTINGS = {"natural_after": 40, "eval_every": 10, "eval_tasks": 100, "reuse_activations": True, "token_budget": 4096}
 LATER_GROUPS = 12
 """Natural steps are cheap, and gain from seeing more boards at once."""
 COLOURS = ("#2563eb", "#d97706", "#059669")
@@ -24,7 +23,7 @@ LANDMARKS = {0.5: "random legal play", 0.98: "the best possible"}
 
 
 def trained(store, seed, steps):
-    name, first = f"learning-{seed}", environment("tic-tac-toe", {}).recommended["natural_after"]
+    name, first = f"learning-{seed}", SETTINGS["natural_after"]
     for until, more in ((min(first, steps), {}), (steps, {"groups": LATER_GROUPS})):
         begun = name in (run.name for run in list_runs(store))
         if not begun or max(RunLog(store, name).held_out(), default=0) < until:

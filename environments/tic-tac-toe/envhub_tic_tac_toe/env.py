@@ -41,7 +41,7 @@ class TicTacToe(envhub.Env):
         "lora_rank": 8,
         "entropy_floor": 0.9,
         "natural_step": 0.06,
-        "natural_after": 40,
+        "natural_after": 20,
         "eval_every": 10,
         "sft": {"eval_every": 0},
     }
