@@ -46,6 +46,7 @@ def assert_same(gradient, expected):
 def test_the_samplers_activations_give_the_flat_gradient_with_less_work(architecture, kept_tokens, budget, monkeypatch):
     monkeypatch.setattr(layout, "_BLOCK", 40)
     monkeypatch.setattr(product, "_FEW_ROWS", 20)
+    monkeypatch.setattr(product, "_FEW_FOR_BLAS", 20)
     examples = sampled(built := tiny.network(architecture), kept_tokens)
     statistics, gradient, computed = learned(built, examples, budget)
     assert_same(gradient, learned(tiny.network(architecture, tree=False), examples)[1])

@@ -24,6 +24,7 @@ def survey() -> dict[str, Any]:
     found: dict[str, Any] = {"envhub": __version__, "python": platform.python_version(), "system": platform.platform()}
     found |= {"cpus": os.cpu_count(), "packages": {name: _version(name) for name in _PACKAGES}, "problems": []}
     found |= {"home": None, "free_bytes": None, "vllm_command": None, "gpus": [], "plan": None, "memory": None}
+    found["c_kernel"] = None
     for look in (_storage, _vllm, _training):
         try:
             look(found)
@@ -53,8 +54,10 @@ def _vllm(found: dict[str, Any]) -> None:
 def _training(found: dict[str, Any]) -> None:
     require_training()
 
+    from envhub_trainer.model.fused.product import kernel
     from envhub_trainer.runs.planning import visible_gpus
 
+    found["c_kernel"] = kernel() is not None
     found["gpus"] = list(map(asdict, visible_gpus()))
     found |= preview(TrainConfig())
     if not found["gpus"] and shutil.which("nvidia-smi"):

@@ -6,6 +6,7 @@ typedef float Eight __attribute__((vector_size(32), aligned(4)));
 
 /* A tile's 6 x 16 sums fill 12 of AVX2's 16 registers. */
 enum { OUTPUTS = 6, ROWS = 16 };
+_Static_assert(ROWS == PANEL, "product.py makes room in `packed` for PANEL more rows");
 
 /* Rows of the inputs as columns, padded with zeros, so that one load fetches eight rows. */
 static void pack(float *panel, const float *inputs, long stride, long rows, long width) {

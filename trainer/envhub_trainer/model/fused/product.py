@@ -19,25 +19,29 @@ from envhub_trainer.model.process import gnu_openmp
 
 log = logging.getLogger(__name__)
 
-_FEW_ROWS, _PANEL, _OUTPUTS_AT_ONCE = 160, 16, 4096
-_COMPILE = ("gcc", "-O3", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC")
+_FEW_ROWS, _FEW_FOR_BLAS, _OUTPUTS_AT_ONCE = 160, 320, 4096
+_PANEL = 16  # ROWS in product.c, which asserts it.
+_COMPILE = ("gcc", "-O3", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC", f"-DPANEL={_PANEL}")
 
 
 def product(inputs: Tensor, weight: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
     """Fill `out` with `inputs @ weight.T + residual`. Autograd does not see it."""
-    if len(inputs) > _FEW_ROWS:
+    compiled = kernel()
+    if len(inputs) > (_FEW_ROWS if compiled else _FEW_FOR_BLAS):
         if residual is None:
             return torch.mm(inputs, weight.T, out=out)
         return torch.addmm(residual, inputs, weight.T, out=out)
-    if _fits(inputs, weight, out, residual) and (compiled := kernel()):
+    if compiled and _fits(inputs, weight, out, residual):
         packed = inputs.new_empty((len(inputs) + _PANEL, inputs.shape[1]))
         rows = (*_place(out), *_place(inputs), *((0, 0) if residual is None else _place(residual)))
         compiled(*rows, weight.data_ptr(), packed.data_ptr(), len(inputs), *weight.shape, torch.get_num_threads())
         return out
     # A BLAS is quicker this way round, and in slices that are transposed while they are still in the cache.
-    for part, columns in zip(weight.split(_OUTPUTS_AT_ONCE), out.split(_OUTPUTS_AT_ONCE, dim=1), strict=True):
-        columns.copy_((part @ inputs.T).T)
-    return out if residual is None else out.add_(residual)
+    for start in range(0, len(weight), _OUTPUTS_AT_ONCE):
+        columns = slice(start, start + _OUTPUTS_AT_ONCE)
+        part = (weight[columns] @ inputs.T).T
+        out[:, columns].copy_(part) if residual is None else torch.add(residual[:, columns], part, out=out[:, columns])
+    return out
 
 
 @cache
@@ -50,8 +54,10 @@ def kernel() -> Callable[..., None] | None:
             source, built = Path(__file__).with_suffix(".c"), str(Path(folder) / "product.so")
             subprocess.run([*_COMPILE, source, "-o", built], check=True, capture_output=True, timeout=60)
             function = ctypes.CDLL(built).product
-    except (OSError, subprocess.SubprocessError):
-        log.debug("product.c did not compile", exc_info=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        if not isinstance(error, FileNotFoundError):
+            cause = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or error
+            log.warning("The C kernel did not build, so sampling is slower: %.300s", cause)
         return None
     function.argtypes, function.restype = [ctypes.c_ssize_t] * 12, None
     return function
