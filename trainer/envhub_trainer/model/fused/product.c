@@ -1,7 +1,5 @@
 /* out = inputs x weight^T, plus residual unless it is null. product.py compiles this, and checks the arguments. */
 
-#include <stddef.h>
-
 typedef float Eight __attribute__((vector_size(32), aligned(4)));
 
 /* A tile's 6 x 16 sums fill 12 of AVX2's 16 registers. */
