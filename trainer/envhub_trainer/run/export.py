@@ -20,6 +20,7 @@ from envhub_trainer.backends.checkpoints import ADAPTER_FILES, Position
 from envhub_trainer.backends.vllm_servers import max_lora_rank, max_model_len
 from envhub_trainer.hardware.launch import require_training
 from envhub_trainer.run.serving import parser_flags
+from envhub_trainer.tokens.compact import FixedPrompt
 
 if TYPE_CHECKING:
     from envhub_trainer.tokens.renderer import Renderer
@@ -55,7 +56,10 @@ def export(reference: str, folder: Path | None, merge: bool) -> Exported:
             adapter.mkdir()
             for name in ADAPTER_FILES:  # At once, since a run that is under way prunes its checkpoints.
                 shutil.copyfile(checkpoint / name, adapter / name)
-            renderer = _write_merged(run, adapter, staged) if merge else _renderer(run)
+            fixed_prompt = FixedPrompt.read(checkpoint)
+            renderer = (_write_merged(run, adapter, staged) if merge else _renderer(run)).compacted(fixed_prompt)
+            if fixed_prompt:
+                fixed_prompt.write(staged)
             flags = ["--max-model-len", str(_context(run))]
             flags += parser_flags(renderer.template, str(renderer.tokenizer.chat_template))
             renderer.tokenizer.chat_template = renderer.template.as_jinja()

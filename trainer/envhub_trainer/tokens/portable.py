@@ -14,6 +14,31 @@ BODY
 {%- set messages = envhub.turns -%}
 """
 
+COMPACT = """{%- set envhub = namespace(offered=[], same=true) -%}
+{%- for tool in tools or [] -%}
+  {%- set parameters = tool.function.parameters or {"type": "object", "properties": {} } -%}
+  {%- set shown = {"name": tool.function.name, "description": tool.function.description or "", "parameters": parameters} -%}
+  {%- set envhub.offered = envhub.offered + [shown] -%}
+{%- endfor -%}
+{%- for tool in envhub_fixed.tools -%}
+  {%- set envhub.same = envhub.same and tool in envhub.offered -%}
+{%- endfor -%}
+{%- set tools = none if envhub.same and envhub.offered | length == envhub_fixed.tools | length else tools or none -%}
+{%- if (envhub_fixed.system or envhub_fixed.system_end) and messages[0].role in ["system", "developer"] -%}
+  {%- set text = messages[0].content if messages[0].content is string else messages[0].content | map(attribute="text") | join -%}
+  {%- set rest = text[envhub_fixed.system | length :] -%}
+  {%- if envhub_fixed.system_end is none -%}
+    {%- set text = "" if text == envhub_fixed.system else text -%}
+  {%- elif text.startswith(envhub_fixed.system) and rest.endswith(envhub_fixed.system_end) -%}
+    {%- set text = rest[: (rest | length) - (envhub_fixed.system_end | length)] -%}
+  {%- endif -%}
+  {%- set messages = ([{"role": "system", "content": text}] if text or messages | length == 1 else []) + messages[1:] -%}
+{%- endif -%}
+{%- if envhub_fixed.blank_system and not tools and messages[0].role not in ["system", "developer"] -%}
+  {%- set messages = [{"role": "system", "content": ""}] + messages -%}
+{%- endif -%}
+"""  # noqa: E501
+
 FILL_EMPTY_REPLIES = _EACH.replace(
     "BODY",
     """  {%- set empty = turn.role == "assistant" and not (text | trim or turn.tool_calls) -%}

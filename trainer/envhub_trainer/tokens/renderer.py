@@ -3,15 +3,17 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
 from envhub.errors import InputError
 from envhub.llm.tool_calls import call_arguments
 from envhub.sdk.messages import Message, Observation, ToolCall, as_action
 from envhub.sdk.trajectory import Call, Tokens, shared_length
 from envhub_trainer.tokens.abridging import abridged
+from envhub_trainer.tokens.compact import FixedPrompt
 from envhub_trainer.tokens.parsing import opens_thought
 from envhub_trainer.tokens.template import Template
 
@@ -42,6 +44,14 @@ class Renderer:
         self._left_out_reasoning = False
         self._abridges: bool | None = None
         """Whether the template has treated abridged conversations as it does whole ones. None until it is tried."""
+
+    def compacted(self, fixed: FixedPrompt | None) -> Self:
+        """Return a renderer whose prompts leave out `fixed`. It still takes whole observations, and parses by them."""
+        if fixed is None:
+            return self
+        compact = copy(self)
+        compact.template = self.template.compacted(fixed)
+        return compact
 
     def prompt(self, observation: Observation, earlier: Sequence[Call] = (), context: int | None = None) -> Prompt:
         """Return the ids to sample from: an earlier call's ids plus a new suffix where that is faithful, or else fresh.

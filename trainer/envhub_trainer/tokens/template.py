@@ -4,7 +4,8 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
@@ -14,6 +15,7 @@ from envhub.sdk.messages import Message, ToolCall, ToolSchema
 from envhub.sdk.trajectory import shared_length
 from envhub_trainer.tokens import portable, schemas
 from envhub_trainer.tokens.codec import Codec
+from envhub_trainer.tokens.compact import Compactor, FixedPrompt
 from envhub_trainer.tokens.parsing import Parser, library_parser, parse_bare, parse_tagged, write_tagged
 
 _TOOL_GUIDE = """You can call these tools:
@@ -60,6 +62,7 @@ class Template:
             log.warning("The chat template does not use %r.%s", unused, did_you_mean(unused, words))
         self._tokenizer, self._options = tokenizer, dict(options)
         self._empty_reply = ""
+        self.compactor: Compactor | None = None
         self.codec = Codec(tokenizer, str(tokenizer.chat_template))
         self.native_tools = self._has_system = self._allows_repeats = True
         self._allows_later_system = self._allows_several_calls = self._follows_references = True
@@ -91,8 +94,18 @@ class Template:
         self.has_reasoning = self._shows([_USER, thought, _RESULT], [_TOOL], "Probe thought")
         """Whether the template has a place for reasoning, even if it leaves it out of some turns."""
 
+    def compacted(self, fixed: FixedPrompt) -> Self:
+        """Return this template for a compact model, whose prompts leave out `fixed`."""
+        compact = copy(self)
+        compact.compactor = None
+        adds_system = len(compact.render([_USER], ())) > len(compact.render([Message.system(""), _USER], ()))
+        compact.compactor = Compactor(fixed, blank_system=adds_system)
+        return compact
+
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema], reply: bool = True) -> str:
         """The text for a model that is about to `reply`, with the messages' own control strings masked."""
+        if self.compactor:
+            messages, tools = self.compactor(messages, tools)
         if self._empty_reply:
             filler = Message.assistant(self._empty_reply)
             messages = [
@@ -128,6 +141,9 @@ class Template:
     def as_jinja(self) -> str:
         """`render`, with its options, as a chat template that needs no envhub."""
         parts = [portable.assign(name, value, True) for name, value in self._options.items() if name.isidentifier()]
+        if self.compactor:
+            fixed = self.compactor.fixed.model_dump(mode="json") | {"blank_system": self.compactor.blank_system}
+            parts += [portable.assign("envhub_fixed", fixed), portable.COMPACT]
         if self._empty_reply:
             parts += [portable.assign("envhub_filler", self._empty_reply), portable.FILL_EMPTY_REPLIES]
         if not self._allows_later_system:
