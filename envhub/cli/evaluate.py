@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from envhub.evaluation.leaderboard import Comparison
     from envhub.evaluation.records import Result
 
-_MODEL_HELP = "expert, random, run:NAME[@STEP], a Hugging Face id, a folder, or NAME@URL at an endpoint. Repeatable."
+_MODEL_HELP = (
+    "expert, random, a baseline that `envhub info` lists, run:NAME[@STEP], a Hugging Face id, a folder, or NAME@URL "
+    "at an endpoint. Repeatable."
+)
 _ENOUGH_SIGNAL = 0.2
 
 

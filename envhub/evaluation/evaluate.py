@@ -71,7 +71,10 @@ def evaluate(
     with Store() as store:
         # Every name is checked before anything is paid for.
         loaded = [environment(source, chosen.env) for source in sources]
-        players_by_env = [_distinct([resolve_player(model, env, chosen, store) for model in named]) for env in loaded]
+        scripted = {name for env in loaded for name in env.players}
+        players_by_env = [
+            _distinct([resolve_player(model, env, chosen, store, scripted) for model in named]) for env in loaded
+        ]
         exams = [describe_exam(env, chosen.split, chosen.n, chosen.seed, chosen.env_timeout) for env in loaded]
         _check(chosen, exams, players_by_env[0])
         tables = [

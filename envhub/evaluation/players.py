@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import entry_points
@@ -18,7 +18,7 @@ from envhub.hub.loading import Environment
 from envhub.llm.completion import Completion
 from envhub.llm.config import split_model_url
 from envhub.rollout.endpoint_policy import EndpointPolicy
-from envhub.rollout.policy import Policy, ScriptedPolicy, Turn
+from envhub.rollout.policy import STANDARD_PLAYERS, Policy, ScriptedPolicy, Turn
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.messages import Message, Observation, as_action
 from envhub.sdk.trajectory import Call, Usage
@@ -43,16 +43,20 @@ class ResolvedPlayer:
     adapter: Path | None = None
 
 
-def resolve_player(model: ModelLike, env: Environment, settings: EvalSettings, store: Store) -> ResolvedPlayer:
+def resolve_player(
+    model: ModelLike, env: Environment, settings: EvalSettings, store: Store, scripted_elsewhere: Collection[str] = ()
+) -> ResolvedPlayer:
+    """Say who `model` is. A name in `scripted_elsewhere` is another environment's player, and so is no model's."""
     if callable(model):
         return ResolvedPlayer(Player(name=getattr(model, "__name__", type(model).__name__), kind="function"), model)
     name = str(model).strip()
     if not name or len(name) > 1000:
         raise InputError("A model's name has 1 to 1,000 characters.")
-    if name in ("expert", "random"):
-        if name not in env.players:
-            raise InputError(f"{env.name} has no {name} player.")
+    if name in env.players:
         return ResolvedPlayer(Player(name=name, kind="scripted"))
+    if name in (*STANDARD_PLAYERS, *scripted_elsewhere):
+        others = f" It has: {', '.join(env.players)}." if env.players else ""
+        raise InputError(f"{env.name} has no {name} player.{others}")
     if name.startswith("run:"):
         return _checkpoint(name, env, settings, store)
     name, own_url = split_model_url(name)
@@ -116,7 +120,7 @@ def open_policy(
     """An endpoint's replies are saved under `result`, and `refused` gains the parameters that it would not take."""
     player = resolved.player
     if player.kind == "scripted":
-        yield _as_episode_errors(ScriptedPolicy("expert" if player.name == "expert" else "random"))
+        yield _as_episode_errors(ScriptedPolicy(player.name))
     elif function := resolved.function:
         yield _as_episode_errors(
             lambda turn: Call(

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Literal, Self, SupportsFloat, TypeAlias
 
@@ -102,6 +102,8 @@ class Env(gymnasium.Env[Observation, MessageLike]):
     """`exact` if task, seed and actions decide everything, judges aside; `none` if it calls live services."""
     recommended: ClassVar[Mapping[str, Any]] = {}
     """Training settings that suit this environment. A user's own settings override them."""
+    baselines: ClassVar[Mapping[str, Callable[[Any, np.random.Generator], MessageLike | Awaitable[MessageLike]]]] = {}
+    """Cheap tricks that a model should beat, by the names that `--model` takes. Each is written as `expert` is."""
     commands: ClassVar[str | None] = None
     """A Typer app, as `module:name`, whose commands run as `envhub NAME ...`."""
 
@@ -153,7 +155,7 @@ class Env(gymnasium.Env[Observation, MessageLike]):
         raise NotImplementedError(f"{type(self).__name__} has no random player.")
 
     def absent_players(self) -> Sequence[str]:
-        """Which of `expert` and `random` it cannot offer with these settings, though its class defines them."""
+        """Which of its scripted players it cannot offer with these settings, though its class defines them."""
         return ()
 
     def score_group(self, trajectories: Sequence[Trajectory]) -> Sequence[float] | Awaitable[Sequence[float]]:
