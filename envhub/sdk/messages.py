@@ -1,7 +1,7 @@
 """Messages and observations: all that passes between an environment and a policy."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import (
@@ -22,6 +22,7 @@ from envhub.validation import validate
 
 AS_RECORDED = {"as_recorded": True}
 """The validation context for a stored message, which must open as the environment saw it, so that it replays."""
+MOST_CHOICES = 10_000
 
 
 def _without_surrogates(value: Any) -> Any:
@@ -171,6 +172,18 @@ class Observation(_Immutable):
     response_format: FrozenJson | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     max_tokens: int | None = Field(default=None, ge=1)
+    choices: tuple[Annotated[Text, Field(min_length=1)], ...] = Field(default=(), max_length=MOST_CHOICES)
+    """Every text that the reply may be. They bind a player with `constrain`, and no model is shown them."""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if self.choices and self.response_format not in (None, {"type": "text"}):
+            raise ValueError("give choices or a response_format, not both")
+        return self
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        # Stored runs hold hashes of the repr of observations without choices.
+        return ((name, value) for name, value in super().__repr_args__() if name != "choices" or value)
 
     def extended(self, *messages: Message) -> Self:
         """This observation with more messages at its end."""

@@ -20,6 +20,8 @@ class Tokens:
     """The training step whose adapter drew them."""
     temperature: float = 1.0
     """That of `logprobs`. For a greedy reply it is 1."""
+    grammar: str | None = None
+    """The grammar that they were drawn within, in llguidance's Lark. `logprobs` are among the tokens that it allows."""
 
 
 @dataclass(frozen=True, slots=True)

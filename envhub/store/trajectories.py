@@ -66,6 +66,7 @@ def dump_trajectory(trajectory: Trajectory) -> dict[str, Any]:
     calls = []
     context: Observation | None = None
     ids: tuple[int, ...] = ()
+    grammar: str | None = None
     for call in trajectory.calls:
         saved = {name: getattr(call, name) for name in _CALL_FIELDS}
         saved |= {"observation": _dump_change(context, call.observation), "reply": dump_message(call.reply)}
@@ -80,8 +81,8 @@ def dump_trajectory(trajectory: Trajectory) -> dict[str, Any]:
                 "logprobs": tokens.logprobs,
                 "version": tokens.version,
                 "temperature": tokens.temperature,
-            }
-            ids = tokens.prompt + tokens.sampled
+            } | ({"grammar": tokens.grammar} if tokens.grammar != grammar else {})
+            ids, grammar = tokens.prompt + tokens.sampled, tokens.grammar
         calls.append(saved)
         context = call.observation.extended(call.reply)
     final = trajectory.final and _dump_change(context, trajectory.final)
@@ -98,14 +99,15 @@ def load_trajectory(saved: dict[str, Any]) -> Trajectory:
         trajectory.ranking = tuple(ranking)
     context: Observation | None = None
     ids: tuple[int, ...] = ()
+    grammar: str | None = None
     for item in saved["calls"]:
         observation = _load_change(context, item["observation"])
         reply = Message.model_validate(item["reply"], context=AS_RECORDED)
         tokens = None
         if part := item.get("tokens"):
-            prompt = (*ids[: part["kept"]], *part["prompt"])
+            prompt, grammar = (*ids[: part["kept"]], *part["prompt"]), part.get("grammar", grammar)
             tokens = Tokens(
-                prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"], part["temperature"]
+                prompt, tuple(part["sampled"]), tuple(part["logprobs"]), part["version"], part["temperature"], grammar
             )
             ids = tokens.prompt + tokens.sampled
         usage = Usage(**item["usage"]) if item.get("usage") else None

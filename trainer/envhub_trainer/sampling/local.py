@@ -1,17 +1,13 @@
 """Sampling with transformers, from the learner's own weights."""
 
 import queue
-import random
 import threading
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
@@ -21,6 +17,8 @@ from envhub_trainer.hardware.memory import cached_numbers
 from envhub_trainer.model.network import Network
 from envhub_trainer.model.precision import is_mixed
 from envhub_trainer.sampling.decoding import Decoder, FlatDecoder, TreeDecoder
+from envhub_trainer.sampling.drawing import draw
+from envhub_trainer.sampling.generation import Generation
 from envhub_trainer.sampling.row_decoding import RowDecoder, decodes_in_rows
 from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP, Cancelled, Decode, Request
 
@@ -28,15 +26,6 @@ _MOST_JOBS = 256
 _QUIET_SECONDS = 0.004
 _POLL_SECONDS = 0.1
 _CACHE_BYTES = 1 << 30
-
-
-@dataclass(eq=False)
-class _Generation:
-    request: Request
-    draws: random.Random
-    result: Future[Tokens] = field(default_factory=Future)
-    sampled: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
 
 
 class LocalSampler:
@@ -50,14 +39,14 @@ class LocalSampler:
         self._version, self._most_jobs = 0, _MOST_JOBS
         self._in_rows = not network.takes_trees and decodes_in_rows(network, self.gap_limit)
         self.decoder = self._fresh_decoder()
-        self._arrivals: queue.SimpleQueue[_Generation | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
         self._closed = False
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="envhub-sampler", daemon=True)
         self._thread.start()
 
     def sample(self, request: Request) -> Tokens:
-        job = _Generation(request, random.Random(request.seed))
+        job = Generation(request, self._decode)
         with self._closing:
             self._refuse_if_closed()
             self._arrivals.put(job)
@@ -96,13 +85,13 @@ class LocalSampler:
         return TreeDecoder(self._network, self._cache_tokens)
 
     def _serve(self) -> None:
-        waiting: deque[_Generation] = deque()
+        waiting: deque[Generation] = deque()
         unclaimed = self._network.unclaimed
         while not self._closed:
             if not waiting:
                 stop_openmp_threads()
             self._collect(waiting, timeout=0 if waiting else None)
-            live: list[_Generation] = []
+            live: list[Generation] = []
             if not self._acquire_weights():
                 break
             with torch.no_grad():
@@ -128,7 +117,7 @@ class LocalSampler:
                 return True
         return False
 
-    def _recover(self, error: Exception, live: list[_Generation], waiting: deque[_Generation]) -> None:
+    def _recover(self, error: Exception, live: list[Generation], waiting: deque[Generation]) -> None:
         """Out of memory, go on with half as many replies at once. One that fails by itself is its episode's error."""
         if not is_out_of_memory(error):
             for job in (*live, *waiting):
@@ -136,7 +125,7 @@ class LocalSampler:
             waiting.clear()
         elif len(live) > 1:
             self._most_jobs, self._cache_tokens = len(live) // 2, max(1, self._cache_tokens // 2)
-            waiting.extendleft(_Generation(job.request, random.Random(job.request.seed), job.result) for job in live)
+            waiting.extendleft(job.restarted() for job in live)
         else:
             for job in live:
                 job.result.set_exception(InfrastructureError(f"{len(job.request.prompt)} tokens do not fit in memory."))
@@ -146,16 +135,16 @@ class LocalSampler:
         if self._closed:
             raise EnvhubError("The sampler is closed.")
 
-    def _collect(self, waiting: deque[_Generation], timeout: float | None) -> None:
+    def _collect(self, waiting: deque[Generation], timeout: float | None) -> None:
         """Take what has arrived. Once one request comes, wait a moment for the rest of its wave."""
-        wave: list[_Generation] = []
+        wave: list[Generation] = []
         with suppress(queue.Empty):
             while len(waiting) + len(wave) < _MOST_JOBS and (job := self._arrivals.get(timeout=timeout)):
                 wave.append(job)
                 timeout = _QUIET_SECONDS
         waiting.extend(sorted(wave, key=lambda job: job.request.prompt))
 
-    def _admit(self, waiting: deque[_Generation], live: list[_Generation]) -> None:
+    def _admit(self, waiting: deque[Generation], live: list[Generation]) -> None:
         while waiting and len(live) < self._most_jobs:
             if waiting[0].request.is_cancelled:
                 waiting.popleft().result.set_exception(Cancelled())
@@ -165,59 +154,17 @@ class LocalSampler:
                 waiting.appendleft(live.pop())
                 return
 
-    def _draw_next(self, live: list[_Generation]) -> list[_Generation]:
+    def _draw_next(self, live: list[Generation]) -> list[Generation]:
         """Draw one token for each job, and return those that go on."""
         logits, rows = self.decoder.advance({job: job.sampled[-1:] for job in live})
-        tokens, logprobs = _draw(
-            logits,
-            [(row, job.request.temperature) for row, job in zip(rows, live, strict=True)],
-            [job.draws.random() for job in live],
-        )
         going_on = []
-        for job, token, logprob in zip(live, tokens, logprobs, strict=True):
-            job.sampled.append(token)
-            job.logprobs.append(logprob)
-            if self._has_ended(job):
+        for job, (token, logprob) in zip(live, draw(logits, rows, live), strict=True):
+            job.add(token, logprob)
+            if job.settle(self._version):
                 self.decoder.release(job)
-                drawn = tuple(job.sampled), tuple(job.logprobs)
-                job.result.set_result(Tokens(job.request.prompt, *drawn, self._version, job.request.temperature or 1.0))
-            elif job.request.is_cancelled:
-                self.decoder.release(job)
-                job.result.set_exception(Cancelled())
             else:
                 going_on.append(job)
         return going_on
-
-    def _has_ended(self, job: _Generation) -> bool:
-        request = job.request
-        if job.sampled[-1] in request.stop_ids or len(job.sampled) >= request.max_tokens:
-            return True
-        return any(stop in self._decode(job.sampled[-len(stop.encode()) - 1 :]) for stop in request.stop)
-
-
-def _draw(logits: Tensor, sources: list[tuple[int, float]], uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """Each source is a row of `logits` and a temperature.
-
-    Its distribution is inverted at its own uniform number, so a reply does not depend on its batch.
-    """
-    distinct = {source: index for index, source in enumerate(dict.fromkeys(sources))}
-    if list(distinct) != [(row, 1) for row in range(len(logits))]:
-        logits = logits[[row for row, _ in distinct]].div_(logits.new_tensor([[heat or 1] for _, heat in distinct]))
-    chances = logits.softmax(-1)
-    cumulative = chances.cumsum(-1)
-    if not cumulative[:, -1].isfinite().all():
-        raise EnvhubError("The model's logits are not finite. Lower the learning rate, or use dtype float32.")
-    points: list[list[float]] = [[] for _ in distinct]
-    rows, columns = [distinct[source] for source in sources], []
-    for row, uniform in zip(rows, uniforms, strict=True):
-        columns.append(len(points[row]))
-        points[row].append(max(uniform, 1e-30))
-    most = max(columns) + 1
-    padded = logits.new_tensor([own + own[:1] * (most - len(own)) for own in points])
-    drawn = torch.searchsorted(cumulative, padded * cumulative[:, -1:])
-    if greedy := [row for (_, heat), row in distinct.items() if not heat]:
-        drawn[greedy] = logits[greedy].argmax(-1, keepdim=True)
-    return drawn[rows, columns].tolist(), chances.gather(1, drawn)[rows, columns].log().tolist()
 
 
 def _token_bytes(network: Network) -> int:

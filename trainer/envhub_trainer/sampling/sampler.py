@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from envhub.errors import EnvhubError
+from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
 
 FLOAT32_GAP = 0.01
@@ -25,7 +25,7 @@ class Request:
     prompt: tuple[int, ...]
     max_tokens: int
     temperature: float
-    """0 is greedy. There is no top-p or top-k, because either would bias every importance ratio."""
+    """0 is greedy."""
     seed: int
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
@@ -33,10 +33,40 @@ class Request:
     """Requests of one lane go to one server."""
     cancelled: threading.Event | None = None
     """Once it is set, sampling stops and raises Cancelled."""
+    on_token: Callable[[int, float], None] | None = None
+    """Gets each token and its log-probability once, in order, the stop token too. It may run on the sampler's thread,
+    so it must not block. An exception from it fails this request alone."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    """Both penalties count the reply's tokens, not the prompt's."""
+
+    @property
+    def is_trainable(self) -> bool:
+        """The learner repeats neither truncation nor penalties, so either would bias every importance ratio."""
+        return self.top_p == 1 and not (self.top_k or self.frequency_penalty or self.presence_penalty)
 
     @property
     def is_cancelled(self) -> bool:
         return self.cancelled is not None and self.cancelled.is_set()
+
+
+class TokenStream:
+    """Passes each token of a reply to `on_token` once, even if a fault makes the sampler draw the reply again."""
+
+    def __init__(self, request: Request) -> None:
+        self._on_token, self._sent = request.on_token, list[int]()
+
+    def send(self, place: int, token: int, logprob: float) -> None:
+        if self._on_token is None:
+            return
+        if place == len(self._sent):
+            self._sent.append(token)
+            self._on_token(token, logprob)
+        elif self._sent[place] != token:
+            raise InfrastructureError("The sampler failed in the middle of a streamed reply. Ask again.")
 
 
 Decode = Callable[[list[int]], str]

@@ -1,9 +1,11 @@
 """The HTTP calls to a vLLM server. It imports no torch, so that a wrong address fails at once."""
 
 import asyncio
+import json
 import os
 import ssl
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,11 @@ _START_HINT = (
 )
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.2
+# vLLM fills what is left out from the model's generation config, so every request sends all of these.
+_DEFAULTS = {
+    **{"top_p": 1.0, "top_k": 0, "min_p": 0.0, "return_token_ids": True, "logprobs": 0},
+    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+}
 
 
 class VllmError(EnvhubError):
@@ -62,17 +69,39 @@ class VllmClient:
     def complete(
         self, model: str, prompts: list[list[int]], cancelled: threading.Event | None = None, **options: Any
     ) -> list[dict[str, Any]]:
-        """A choice for each prompt. vLLM fills what is left out from the model's generation config, so send all."""
-        neutral = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-        neutral |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
-        prompt = prompts[0] if len(prompts) == 1 else prompts
-        body = {"model": model, "prompt": prompt, "return_token_ids": True, "logprobs": 0, **neutral, **options}
+        """Return a choice for each prompt."""
+        body = {"model": model, "prompt": prompts[0] if len(prompts) == 1 else prompts, **_DEFAULTS, **options}
         answer = self._json("POST", "/v1/completions", json=body, cancelled=cancelled)
         if not isinstance(answer, dict) or len(choices := answer.get("choices") or ()) != len(prompts):
             raise VllmError(f"vLLM at {self.url} answered with no choices.")
         if any(choice.get("finish_reason") == "abort" for choice in choices):
             raise Unreachable(f"vLLM at {self.url} aborted a request.")
         return sorted(choices, key=lambda choice: choice.get("index", 0))
+
+    def stream(
+        self,
+        model: str,
+        prompt: list[int],
+        on_part: Callable[[dict[str, Any]], None],
+        cancelled: threading.Event | None = None,
+        **options: Any,
+    ) -> None:
+        """Pass on each part of one prompt's choice, as it comes."""
+        reasons = []
+
+        def read(line: str) -> None:
+            if not line.startswith("data: {"):
+                return
+            if "error" in (event := json.loads(line.removeprefix("data: "))):
+                raise Unreachable(f"vLLM at {self.url} failed in a reply: {redact(str(event['error']))[:400]}")
+            for part in event["choices"]:
+                reasons.append(part.get("finish_reason"))
+                on_part(part)
+
+        body = {"model": model, "prompt": prompt, "stream": True, **_DEFAULTS, **options}
+        self._send("POST", "/v1/completions", attempts=1, json=body, cancelled=cancelled, on_line=read)
+        if not any(reasons) or "abort" in reasons:
+            raise Unreachable(f"vLLM at {self.url} aborted a request.")
 
     def logprobs(self, model: str, ids: list[int]) -> list[float]:
         """The log-probability of each token after the first, at temperature 1. There may be up to 128."""
@@ -128,16 +157,30 @@ class VllmClient:
             raise VllmError(f"The server at {self.url} does not answer as vLLM does. {_START_HINT}") from error
 
     def _request(
-        self, method: str, route: str, cancelled: threading.Event | None = None, **options: Any
+        self,
+        method: str,
+        route: str,
+        cancelled: threading.Event | None = None,
+        on_line: Callable[[str], None] | None = None,
+        **options: Any,
     ) -> httpx.Response:
         """Send a request, and hang up once it is `cancelled`, which is how vLLM is told to stop."""
-        if cancelled is None:
+        if cancelled is None and on_line is None:
             return self._http.request(method, route, **options)
+
+        async def read(http: httpx.AsyncClient) -> httpx.Response:
+            async with http.stream(method, route, **options) as response:
+                if on_line and response.is_success:
+                    async for line in response.aiter_lines():
+                        on_line(line)
+                else:
+                    await response.aread()
+                return response
 
         async def unless_cancelled() -> httpx.Response:
             async with httpx.AsyncClient(**self._settings) as http:
-                answer = asyncio.ensure_future(http.request(method, route, **options))
-                while not answer.done() and not cancelled.is_set():
+                answer = asyncio.ensure_future(read(http))
+                while not answer.done() and not (cancelled and cancelled.is_set()):
                     await asyncio.wait([answer], timeout=_POLL_SECONDS)
                 if answer.cancel():
                     await asyncio.wait([answer])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from envhub.sdk.trajectory import Tokens
-from envhub_trainer.sampling.sampler import Request
+from envhub_trainer.sampling.sampler import Request, TokenStream
 from envhub_trainer.sampling.vllm.alternation import Alternation, Side
 from envhub_trainer.sampling.vllm.client import Unreachable, VllmClient, VllmError
 from envhub_trainer.sampling.vllm.replica import Lora, Replica
@@ -54,20 +54,19 @@ class VllmSampler:
                 self._requests -= Counter([lora.name])
 
     def sample_from(self, lora: Lora, request: Request) -> Tokens:
+        stream = TokenStream(request)
         with self._turn("sampler"):
             while True:
                 alive = [replica for replica in self._replicas if not replica.is_lost] or self._replicas
                 replica = alive[request.lane % len(alive)]
                 try:
-                    choice = replica.ask(partial(_complete, replica.client, lora.name, request), lora)
+                    drawn = replica.ask(partial(_draw, replica.client, lora.name, request, stream), lora)
                     break
                 except Unreachable:
                     if not self._can_spare(replica):
                         raise
-        sampled, logprobs = choice.get("token_ids"), (choice.get("logprobs") or {}).get("token_logprobs")
-        if not sampled or not logprobs or len(sampled) != len(logprobs) or None in logprobs:
-            raise VllmError(f"vLLM at {replica.client.url} gave no token ids with log-probabilities. Upgrade it.")
-        return Tokens(request.prompt, tuple(sampled), tuple(logprobs), lora.version, request.temperature or 1.0)
+        sampled, logprobs = zip(*drawn, strict=True)
+        return Tokens(request.prompt, sampled, logprobs, lora.version, request.temperature or 1.0)
 
     def publish(self, version: int, adapter: Path) -> None:
         lora = self.load(version, adapter)
@@ -129,15 +128,29 @@ class VllmSampler:
         return True
 
 
-def _complete(client: VllmClient, model: str, request: Request) -> dict[str, Any]:
-    return client.complete(
-        model,
-        [list(request.prompt)],
-        request.cancelled,
-        max_tokens=request.max_tokens,
-        temperature=request.temperature,
-        seed=request.seed,
-        stop=list(request.stop),
-        stop_token_ids=sorted(request.stop_ids),
-        skip_special_tokens=False,
-    )[0]
+def _draw(client: VllmClient, model: str, request: Request, stream: TokenStream) -> list[tuple[int, float]]:
+    """Return each token of a reply with its log-probability."""
+    drawn: list[tuple[int, float]] = []
+    incomplete = VllmError(f"vLLM at {client.url} gave no token ids with log-probabilities. Upgrade it.")
+
+    def take(part: dict[str, Any]) -> None:
+        ids, logprobs = part.get("token_ids") or (), (part.get("logprobs") or {}).get("token_logprobs") or ()
+        if len(ids) != len(logprobs) or None in logprobs:
+            raise incomplete
+        for token, logprob in zip(ids, logprobs, strict=True):
+            stream.send(len(drawn), token, logprob)
+            drawn.append((token, logprob))
+
+    if request.on_token:
+        client.stream(model, list(request.prompt), take, request.cancelled, **_options(request))
+    else:
+        take(client.complete(model, [list(request.prompt)], request.cancelled, **_options(request))[0])
+    if not drawn:
+        raise incomplete
+    return drawn
+
+
+def _options(request: Request) -> dict[str, Any]:
+    named = ("max_tokens", "temperature", "seed", "top_p", "top_k", "frequency_penalty", "presence_penalty")
+    stops = {"stop": list(request.stop), "stop_token_ids": sorted(request.stop_ids), "skip_special_tokens": False}
+    return {name: getattr(request, name) for name in named} | stops
