@@ -58,6 +58,12 @@ class Learner:
     def zero_grad(self) -> None:
         self.set_optimizer(self._optimizer_config)
 
+    def start_afresh(self) -> None:
+        """Forget AdamW's moments, and have the KL term pull towards the LoRA as it is now."""
+        self._on_all_processes("start_afresh")
+        self.adamw.state.clear()
+        self._reference = [value.detach().clone() for value in self._lora]
+
     def forward_backward(
         self, data: Sequence[Datum], loss: LossConfig, version: int = 0, min_clip: float = 0.0
     ) -> dict[str, float]:
