@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from envhub.authoring.traces import ScriptedPlayer
-from envhub.sdk.awaiting import resolve
+from envhub.rollout.policy import scripted_reply
 from envhub.sdk.env import Env
 from envhub.sdk.messages import Message, MessageLike, ToolCall, ToolSchema, as_message
 
@@ -41,7 +41,7 @@ def reference(task: Any, one_of: bool = False) -> str | None:
 
 
 def scripted(name: str) -> ScriptedPlayer:
-    return lambda env, rng, turn: resolve(getattr(env, name)(rng))
+    return lambda env, rng, turn: scripted_reply(env, name, rng)
 
 
 def tricks(answers: Sequence[str], players: Sequence[str], one_of: bool) -> dict[str, ScriptedPlayer]:

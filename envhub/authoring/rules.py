@@ -14,6 +14,7 @@ from envhub.authoring.guesses import try_guesses
 from envhub.authoring.subject import Fault, Skip, Subject, mean
 from envhub.authoring.traces import SLACK, Endless, ScriptedPlayer, Trace, play, text_of
 from envhub.errors import describe
+from envhub.rollout.policy import STANDARD_PLAYERS
 from envhub.sdk.messages import Message, ToolSchema
 from envhub.sdk.tasks import SPLITS
 from envhub.sdk.tools import schema_problem
@@ -129,7 +130,8 @@ def expert(subject: Subject) -> str:
         verb = "mend the expert" if "expert" in subject.episodes else "write an expert() that shows how to give one"
         cure = f"Make the reward pay for a right answer, or {verb}."
         raise Fault(f"The mean reward is {figures}.", cure)
-    return figures
+    baselines = (name for name in subject.env.players if name not in STANDARD_PLAYERS)
+    return ", ".join([figures, *(f"{mean(subject.episodes[name]):.2f} for {name}" for name in baselines)])
 
 
 def tricks(subject: Subject) -> str:
@@ -171,7 +173,8 @@ def length(subject: Subject) -> str:
 
 def robustness(subject: Subject) -> str:
     replies = list(probes.broken_replies(subject.tools))
-    fallback = probes.scripted(subject.env.players[-1]) if subject.env.players else probes.saying(probes.NONSENSE)
+    standard = [name for name in subject.env.players if name in STANDARD_PLAYERS]
+    fallback = probes.scripted(standard[-1]) if standard else probes.saying(probes.NONSENSE)
     for number, reply in enumerate(replies):
         shown = repr(reply.tool_calls[0].to_openai()["function"] if reply.tool_calls else reply.text)
         task, who = subject.tasks[number % len(subject.tasks)], f"The reply {shown[:80]}{'...' if shown[80:] else ''}"

@@ -140,7 +140,7 @@ class Subject:
     @_once
     def chance(self) -> float:
         """What a player earns who knows nothing: by random play, nonsense, or always the commonest answer."""
-        scores = [mean(traces) for name, traces in self.episodes.items() if name != "expert"]
+        scores = [mean(traces) for name, traces in self.episodes.items() if name in ("random", "nonsense")]
         commonest = (probes.saying(answer) for answer, _ in Counter(self.answers).most_common(1))
         guesses = [self.best_delivery(player, typed=True)[1] for player in commonest]
         return max(scores + guesses)

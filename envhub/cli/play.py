@@ -118,13 +118,12 @@ def _typed() -> str | None:
 def _command(game: "Env", seen: "Observation", name: str, rest: str) -> "Message":
     import numpy as np
 
-    from envhub.rollout.policy import players
-    from envhub.sdk.awaiting import resolve
+    from envhub.rollout.policy import players, scripted_reply
     from envhub.sdk.messages import Message, ToolCall, as_message
 
     tool = next((tool for tool in seen.tools if tool.name == name), None)
     if tool is None and name in players(game):
-        reply = as_message(resolve(getattr(game, name)(np.random.default_rng())), "assistant")
+        reply = as_message(scripted_reply(game, name, np.random.default_rng()), "assistant")
         say(_written(reply))
         return reply
     if tool is None:
