@@ -7,7 +7,18 @@ from typing import Any, TypeAlias
 
 from pydantic_core import from_json
 
-from envhub.data.rows import ANSWERS, CHATS, MAX_BYTES, OPTIONAL_ANSWERS, PROMPTS, SPLIT_NAMES, Row, column_name
+from envhub.data.rows import (
+    ANSWERS,
+    CHATS,
+    LOG_SUFFIXES,
+    MAX_BYTES,
+    MAX_LOG_BYTES,
+    OPTIONAL_ANSWERS,
+    PROMPTS,
+    SPLIT_NAMES,
+    Row,
+    column_name,
+)
 from envhub.errors import InputError
 from envhub.files import read_lines, read_text
 
@@ -25,7 +36,8 @@ def read(file: Path, encoding: str | None) -> Iterator[Row]:
 
 
 def _records(file: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    numbered = enumerate(read_lines(file, MAX_BYTES, encoding), 1)
+    limit = MAX_LOG_BYTES if file.suffix.lower() in LOG_SUFFIXES else MAX_BYTES
+    numbered = enumerate(read_lines(file, limit, encoding), 1)
     lines = ((f"line {number}", line) for number, line in numbered if not line.isspace() and line)
     start = list(islice(lines, 2))
     if len(start) == 1:
@@ -45,6 +57,8 @@ def _is_json(text: str) -> bool:
 
 
 def _parsed(text: str, where: str) -> Any:
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{where} is over the limit of {MAX_BYTES:,} bytes.")
     try:
         return from_json(text)
     except ValueError as error:

@@ -11,6 +11,10 @@ from typing import Any
 from envhub.errors import InputError
 
 MAX_BYTES = 512 << 20
+MAX_LOG_BYTES = 16 << 30
+"""For a file with a record on each line, which is never held whole."""
+LOG_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (*LOG_SUFFIXES, ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 
 PROMPTS = ("prompt", "question", "problem", "query", "input", "instruction", "text")
 ANSWERS = ("answer", "expected", "target", "label", "output", "completion", "solution")
@@ -47,6 +51,11 @@ class Row(dict[str, Any]):
         """Such as "tasks.csv, line 7"."""
         self.separator = separator
         """What stood between its cells. It is empty for a workbook's row, and None for JSON and Parquet."""
+
+
+def is_table(name: str) -> bool:
+    """Say whether a file of this name is one that `read_rows` reads."""
+    return name.lower().endswith(TABLE_SUFFIXES)
 
 
 @lru_cache(maxsize=4096)
