@@ -1,12 +1,14 @@
 """A run's folder: a checkpoint after each step, and the finished adapter.
 
-Each is written under another name and then renamed, so any folder that exists is whole. Nothing here loads torch.
+Each is written under another name and then renamed, so any folder that exists is whole. A step need not wait for the
+disk: its checkpoint is then marked until the disk has it, and the one before is kept. Nothing here loads torch.
 """
 
 import json
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +18,7 @@ from envhub.store.runs import checkpoint_folder, checkpoints_in
 
 FORMAT = 1
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_UNFLUSHED = "unflushed"
 
 
 @dataclass(frozen=True)
@@ -48,20 +51,38 @@ def damaged(checkpoint: Path, error: Exception) -> EnvhubError:
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path, keep: int = 1) -> None:
+    def __init__(self, run_folder: Path, keep: int = 1, background: bool = False) -> None:
+        """With `background`, a thread waits for the disk and prunes. Call `wait` before relying on either."""
         self.run_folder, self._root, self._keep = run_folder, run_folder / "checkpoints", keep
         self.origin = run_folder / "origin"
         """The adapter that the run began with, if it began with another run's."""
+        self.spared: set[int] = set()
+        """Steps that are never pruned."""
+        self._disk = ThreadPoolExecutor(1, "envhub-checkpoints") if background else None
+        self._pending: list[Future[None]] = []
 
     def folder(self, step: int) -> Path:
         return checkpoint_folder(self.run_folder, step)
 
     def save(self, position: Position, write: Callable[[Path], object]) -> Path:
         """Make a checkpoint, whose weights `write` puts in a folder. An earlier one of that step stays until then."""
-        with _staging(self._root / "partial", self.folder(position.step)) as staged:
+        self.wait()
+        folder = self.folder(position.step)
+        later = self._disk is not None and any(step < position.step for step in checkpoints_in(self.run_folder))
+        later &= not folder.exists()
+        with _staging(self._root / "partial", folder, flush=not later) as staged:
             write(staged)
             position.write(staged)
-        return self.folder(position.step)
+            if later:
+                (staged / _UNFLUSHED).touch()
+        if later:
+            self._when_free(lambda: _settle(folder))
+        return folder
+
+    def wait(self) -> None:
+        """Wait until the disk has all that was saved."""
+        while self._pending:
+            self._pending.pop(0).result()
 
     def restore(self, step: int, read: Callable[[Path], object]) -> None:
         try:
@@ -70,13 +91,22 @@ class Checkpoints:
             raise damaged(self.folder(step), error) from error
 
     def prune(self, spared: Collection[int | None] = ()) -> None:
-        for step, folder in list(checkpoints_in(self.run_folder).items())[: -self._keep]:
-            if step not in spared:
-                shutil.rmtree(folder.rename(_emptied(self._root / "partial") / "old").parent)
+        kept = {*spared, *self.spared}
+
+        def remove_old() -> None:
+            saved = checkpoints_in(self.run_folder)
+            for step, folder in list(saved.items())[: -self._keep]:
+                if step not in kept and not (saved[max(saved)] / _UNFLUSHED).exists():
+                    self._remove(folder)
+
+        self._when_free(remove_old)
 
     def latest(self) -> Position:
+        """Return the position to resume from. A checkpoint that a power cut may have caught is removed."""
         if not (saved := checkpoints_in(self.run_folder)):
             raise EnvhubError(f"There is no checkpoint in {self._root}. Start a new run.")
+        if len(saved) > 1 and (saved[max(saved)] / _UNFLUSHED).exists():
+            self._remove(saved.pop(max(saved)))
         return Position.read(saved[max(saved)])
 
     def export(self, step: int) -> Path:
@@ -88,6 +118,15 @@ class Checkpoints:
         Position.read(checkpoint)
         _copy_adapter(checkpoint, self.origin)
 
+    def _when_free(self, work: Callable[[], None]) -> None:
+        if self._disk:
+            self._pending.append(self._disk.submit(work))
+        else:
+            work()
+
+    def _remove(self, folder: Path) -> None:
+        shutil.rmtree(folder.rename(_emptied(self._root / "partial") / "old").parent)
+
 
 def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
     with _staging(folder.with_suffix(".partial"), folder) as staged:
@@ -97,22 +136,38 @@ def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
 
 
 @contextmanager
-def _staging(staged: Path, folder: Path) -> Iterator[Path]:
+def _staging(staged: Path, folder: Path, flush: bool = True) -> Iterator[Path]:
     try:
         yield _emptied(staged)
-        for path in (*staged.iterdir(), staged):
+        for path in (*staged.iterdir(), staged) if flush else ():
             _flush(path)
     except Exception as error:  # torch and safetensors each have their own for a full disk.
         shutil.rmtree(staged, ignore_errors=True)
         if isinstance(error, EnvhubError):
             raise
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise EnvhubError(f"Cannot write {folder}. If the disk is full, free some space. {describe(cause)}") from error
+        raise _cannot_write(folder, cause) from error
     if folder.exists():
         folder.rename(_emptied(staged.with_suffix(".old")) / "old")
     staged.rename(folder)
-    _flush(folder.parent)
+    if flush:
+        _flush(folder.parent)
     shutil.rmtree(staged.with_suffix(".old"), ignore_errors=True)
+
+
+def _settle(folder: Path) -> None:
+    """Write a checkpoint through to the disk, and then remove its mark."""
+    try:
+        for path in (*folder.iterdir(), folder, folder.parent):
+            _flush(path)
+        (folder / _UNFLUSHED).unlink()
+        _flush(folder)
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+
+
+def _cannot_write(folder: Path, cause: BaseException) -> EnvhubError:
+    return EnvhubError(f"Cannot write {folder}. If the disk is full, free some space. {describe(cause)}")
 
 
 def _flush(path: Path) -> None:
