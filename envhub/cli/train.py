@@ -202,13 +202,17 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         tasks = counted(result.after.episodes, f"{result.split} task")
         env = labelled(result.env, result.labels)
         say(f"\n{result.run}: {steps}, scored on {tasks} of {env}\n")
-        _print_scores(result.before, result.after)
+        stages = {"before": result.before, "warm start": getattr(result, "warm_start", None), "after": result.after}
+        _print_scores({name: summary for name, summary in stages.items() if summary})
     else:
         say(f"\n{result.run}: {steps} on {result.env}. With no environment, it has no held-out score.")
     if judged := getattr(result, "judge", None):
         _print_judge(judged)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
+    if not getattr(result, "had_signal", True):
+        say("\nNo step had a signal, so there is nothing to export. `envhub ui` shows its episodes.")
+        return
     if (best := getattr(result, "best_step", None)) not in (None, result.steps):
         say(f"\nStep {best} scored higher on val. It is kept, as run:{result.run}@best.")
     model = shlex.quote(result.model)
@@ -220,17 +224,18 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
     say(f"  Serve it:  envhub export {result.run}")
 
 
-def _print_scores(before: "Summary", after: "Summary") -> None:
+def _print_scores(stages: Mapping[str, "Summary"]) -> None:
     from envhub.evaluation.tables import interval
 
-    rows = [["reward", f"{before.reward:.3f}", f"{after.reward:.3f}"]]
-    rows.append(["95% interval", interval(before.ci95), interval(after.ci95)])
-    for name in before.metrics | after.metrics:
-        rows.append([name, *(f"{summary.metrics.get(name, 0):.3f}" for summary in (before, after))])
+    scores = list(stages.values())
+    rows = [["reward", *(f"{score.reward:.3f}" for score in scores)]]
+    rows.append(["95% interval", *(interval(score.ci95) for score in scores)])
+    for name in dict.fromkeys(name for score in scores for name in score.metrics):
+        rows.append([name, *(f"{score.metrics.get(name, 0):.3f}" for score in scores)])
     for name in ("errors", "truncated"):
-        if getattr(before, name) or getattr(after, name):
-            rows.append([f"{name} (count)", str(getattr(before, name)), str(getattr(after, name))])
-    print_table(["", "before", "after"], rows, numbers_from=1)
+        if any(getattr(score, name) for score in scores):
+            rows.append([f"{name} (count)", *(str(getattr(score, name)) for score in scores)])
+    print_table(["", *stages], rows, numbers_from=1)
 
 
 def _print_judge(report: "JudgeReport") -> None:

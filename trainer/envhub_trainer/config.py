@@ -137,6 +137,20 @@ class RolloutConfig(ConfigPart):
     judge_weight: float = Field(default=1.0, gt=0, le=1)
 
 
+class WarmStartConfig(ConfigPart):
+    """Whether a run imitates the expert before RL, and how. Each setting is the `sft` one of that name."""
+
+    warm_start: Literal["auto"] | bool = "auto"
+    warm_start_tasks: int = Field(default=500, ge=1, le=1_000_000)
+    warm_start_epochs: int = Field(default=1, ge=1, le=1000)
+    warm_start_batch_size: int = Field(default=8, ge=1, le=65_536)
+    warm_start_learning_rate: float = Field(default=5e-4, gt=0, le=1)
+
+
+IMITATION_SETTINGS = {name: name.removeprefix("warm_start_") for name in list(WarmStartConfig.model_fields)[1:]}
+"""Their names in `train`, and in `sft`."""
+
+
 class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     """What every kind of run has. Only the settings that are set override an environment's recommendations."""
 
@@ -177,7 +191,7 @@ class UpdateConfig(OptimizerConfig, LossConfig):
         return given if isinstance(given, str) else f"custom:{getattr(given, '__name__', type(given).__name__)}"
 
 
-class TrainConfig(RolloutConfig, UpdateConfig, SamplingConfig, RunConfig):
+class TrainConfig(WarmStartConfig, RolloutConfig, UpdateConfig, SamplingConfig, RunConfig):
     """docs/training.md explains each setting."""
 
     method = "grpo"
@@ -198,6 +212,11 @@ class TrainConfig(RolloutConfig, UpdateConfig, SamplingConfig, RunConfig):
 
     fsdp: bool | None = None
     server: str | None = None
+
+    def imitation(self) -> "SftConfig":
+        """Return the settings of the warm start."""
+        shared = {name: getattr(self, name) for name in RunConfig.model_fields}
+        return SftConfig(**shared, **{short: getattr(self, name) for name, short in IMITATION_SETTINGS.items()})
 
     @field_validator("credit")
     @classmethod

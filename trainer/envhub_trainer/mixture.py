@@ -61,7 +61,7 @@ def environment_for(sources: Sources, config: RunConfig) -> Environment:
         make=switching(parts),
         tasks=_MixedTasks(parts, shares),
         recommended=_agreed([part.recommended for part in parts.values()]),
-        players=[],
+        players=[name for name in ("expert", "random") if all(name in part.players for part in parts.values())],
         settings={name: part.settings for name, part in parts.items()},
         labels=tuple(f"{name}: {label}" for name, part in parts.items() for label in part.labels),
         reference=None,
@@ -71,6 +71,15 @@ def environment_for(sources: Sources, config: RunConfig) -> Environment:
         parts=parts,
         shares=shares,
     )
+
+
+def recommended_settings(env: Environment, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that it recommends training at, where they change something that the user did not give."""
+    if isinstance(env, Mixture):
+        each = {name: recommended_settings(part, given.get(name, {})) for name, part in env.parts.items()}
+        return {name: settings for name, settings in each.items() if settings}
+    advice = env.recommended.get("env", {})
+    return {key: value for key, value in advice.items() if key not in given and env.settings.get(key) != value}
 
 
 def switching(parts: Mapping[str, Environment]) -> EnvFactory:
@@ -125,8 +134,10 @@ def summary_of(env: Environment, trajectories: Sequence[Trajectory]) -> Summary:
 
 
 def _agreed(advice: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return what all of them recommend, and room for the longest reply."""
+    """Return what all of them recommend, a warm start if any needs one, and room for the longest reply."""
     common = {key: value for key, value in advice[0].items() if all(settings.get(key) == value for settings in advice)}
+    if any(settings.get("warm_start") is True for settings in advice):
+        common["warm_start"] = True
     usual = RunConfig.model_fields["max_tokens"].default
     return common | {"max_tokens": max(settings.get("max_tokens", usual) for settings in advice)}
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from envhub.errors import EnvhubError
+from envhub.hub.loading import Environment
 from envhub.parts.ranking import JudgeReport
 from envhub.terminal import counted
 from envhub_trainer.config import TrainConfig
@@ -14,6 +15,8 @@ from envhub_trainer.rl.groups import RolloutGroup
 _IN_A_ROW = 3
 _ERROR_WINDOW = 5
 _STALL_STEPS, _STALL_GROUPS = 3, 12
+_HOPELESS_GROUPS = 32
+_MANY_CUT = 0.25
 _LOW_ENTROPY, _ENTROPY_FALL = 0.15, 4
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,13 @@ class EarlyStopping:
         if stall:
             self._warn_once("stall", stall)
 
+    def is_hopeless(self) -> bool:
+        """Tell whether so many groups have had no signal, and none any, that the run should end. `patience` overrules."""
+        history = self._history
+        if "patience" in self._config.model_fields_set or any(metrics["trained_groups"] for metrics in history):
+            return False
+        return len(history) >= _STALL_STEPS and sum(metrics["groups"] for metrics in history) >= _HOPELESS_GROUPS
+
     def _check_errors(self, metrics: Mapping[str, Any], error: str | None) -> None:
         self._errors.append((metrics["errors"], metrics["episodes"]))
         failed, played = map(sum, zip(*self._errors, strict=True))
@@ -70,6 +80,31 @@ class EarlyStopping:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s", text)
+
+
+def diagnose_run(
+    config: TrainConfig, env: Environment, history: Sequence[Mapping[str, Any]], imitated: bool
+) -> str | None:
+    """Say why a finished run's steps of RL stalled, and if none had a signal, what would help."""
+    stall = diagnose_stall(history)
+    if not history or any(metrics["trained_groups"] for metrics in history):
+        return stall
+    if imitated:
+        stall = "After the warm start, every group had equal rewards, so RL has added nothing."
+    elif not stall and not any("grad_norm" in metrics for metrics in history):
+        stall = "Every group had equal rewards, so the adapter has not changed."
+    advice = [stall] if stall else []
+    cut, episodes = (sum(step.get(name, 0) for step in history) for name in ("replies_at_token_limit", "episodes"))
+    if cut > _MANY_CUT * episodes:
+        replies = f"{counted(cut, 'reply', 'replies')} in {counted(episodes, 'episode')}"
+        advice.append(f"max_tokens = {config.max_tokens} cut {replies} short. Raise --max-tokens, or ask for less.")
+    if not imitated and history[-1]["reward"] < env.max_reward:
+        advice.append(
+            "-o warm_start=true has the model imitate the expert first."
+            if "expert" in env.players and not config.server
+            else "`envhub sft --teacher MODEL` or `--data FILE` can teach it the task first."
+        )
+    return " ".join(advice) or None
 
 
 def diagnose_stall(history: Sequence[Mapping[str, Any]]) -> str | None:

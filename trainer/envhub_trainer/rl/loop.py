@@ -1,5 +1,6 @@
 """The GRPO loop, and `train`, which runs it. All that can be checked is, before torch loads."""
 
+from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,12 @@ from envhub_trainer.config import OptimizerConfig, TrainConfig
 from envhub_trainer.hardware.launch import processes, require_one_process
 from envhub_trainer.mixture import Sources
 from envhub_trainer.rl.credit import find_credit
-from envhub_trainer.rl.early_stopping import EarlyStopping, diagnose_stall
+from envhub_trainer.rl.duration import estimate_seconds
+from envhub_trainer.rl.early_stopping import EarlyStopping, diagnose_run
 from envhub_trainer.rl.entropy_floor import EntropyFloor
 from envhub_trainer.rl.groups import episode_records
 from envhub_trainer.rl.rollouts import RolloutBuffer
+from envhub_trainer.rl.warm_start import WarmStart
 from envhub_trainer.run.result import TrainResult
 from envhub_trainer.run.run import Run, open_run
 from envhub_trainer.run.settings import ConfigSource, given_settings, unused_settings
@@ -58,19 +61,27 @@ def _train(env: Sources, given: dict[str, Any], progress: bool, group: "ProcessG
         run.env.tasks.at("train", 0)
         if run.config.server:
             require_one_process("Training on a server")
+        warm_start = WarmStart(run, given)
         with run.start(processes=group) as backend:
             run.announce(run.config.steps, f"{run.config.groups} x {run.config.group_size} episodes")
             for warning in unused_settings(run.config, given, run.position.step):
                 run.warn(warning)
-            with closing(RolloutBuffer(run, run.env)) as rollouts:
-                grpo_loop(run, backend, rollouts)
+            if progress:
+                run.progress.estimate(estimate_seconds(run, warm_start.batches if warm_start.is_due() else ()))
+            warm_start.restore_reference()
+            run.evaluate_if_due()
+            while run.position.step < run.steps:
+                if warm_start.is_due():
+                    warm_start.take_step()
+                    continue
+                with closing(RolloutBuffer(run, run.env)) as rollouts:
+                    grpo_loop(run, backend, rollouts, until=warm_start.is_due)
             return _result(run)
 
 
-def grpo_loop(run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer) -> None:
+def grpo_loop(run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer, until: Callable[[], bool]) -> None:
     credit = find_credit(run.config)
-    entropy_floor, early_stopping = EntropyFloor(run.config, run.history), EarlyStopping(run.config, run.history)
-    run.evaluate_if_due()
+    entropy_floor, early_stopping = EntropyFloor(run.config, run.rl_history), EarlyStopping(run.config, run.rl_history)
     for step in run.remaining_steps():
         groups = rollouts.take(step)  # Draw tasks, play them, score them.
         data = [datum for group in groups if group.rollouts for datum in credit(group.rollouts)]
@@ -82,7 +93,11 @@ def grpo_loop(run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer) 
             run.commit(rollouts.position(step), rollouts.metrics(episodes) | entropy_floor.metrics | metrics, episodes)
             backend.publish(step, keep=run.best_step)
         early_stopping.check(groups)
+        if early_stopping.is_hopeless() and not until():
+            run.steps = step
         run.evaluate_if_due()
+        if step == run.steps or until():
+            return
 
 
 def _optimizer_at(step: int, run: Run[TrainConfig]) -> OptimizerConfig:
@@ -94,9 +109,8 @@ def _optimizer_at(step: int, run: Run[TrainConfig]) -> OptimizerConfig:
 
 
 def _result(run: Run[TrainConfig]) -> TrainResult:
-    history, stall = run.history, diagnose_stall(run.history)
-    if history and not stall and not any(metrics["trained_groups"] or "grad_norm" in metrics for metrics in history):
-        stall = "Every group had equal rewards, so the adapter has not changed."
+    assert run.env
+    history, stall = run.history, diagnose_run(run.config, run.env, run.rl_history, bool(run.warm_start_step))
     reports = [JudgeReport(**metrics["judge"]) for metrics in history if "judge" in metrics]
     return TrainResult(
         **vars(run.finish()),
@@ -106,4 +120,6 @@ def _result(run: Run[TrainConfig]) -> TrainResult:
         judge=sum(reports, JudgeReport()) if reports else None,
         warnings=[*run.warnings, *([stall] if stall else [])],
         best_step=run.best_step,
+        warm_start=run.held_out_score(run.warm_start_step) if run.warm_start_step else None,
+        had_signal=not history or bool(run.warm_start_step) or any(metrics["trained_groups"] for metrics in history),
     )

@@ -11,7 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from envhub.rollout.summary import Summary
-from envhub.terminal import printable
+from envhub.terminal import counted, printable
 
 _TROUBLES = ("errors", "truncated", "stale_groups", "too_long", "not_finite")
 
@@ -62,18 +62,33 @@ class Progress:
             self._steps = self._bars.add_task("steps", total=steps, completed=step - 1, eta="")
 
     def end_step(self, step: int, steps: int, metrics: Mapping[str, Any]) -> None:
+        if "warm_start" in metrics:  # It says nothing of how long the other steps take.
+            figures = f"imitated {counted(metrics['warm_start'], 'batch', 'batches')}  loss {metrics['loss']:.3f}"
+            self.say(f"step {step:{len(str(steps))}}/{steps}  {figures}  {metrics['seconds']:.1f}s")
+            return
         self._seconds.append(metrics["seconds"])
-        minutes, seconds = divmod(round(statistics.fmean(self._seconds) * (steps - step)), 60)
-        eta = f"ETA {minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        eta = f"ETA {_clock(statistics.fmean(self._seconds) * (steps - step))}"
         if self._steps is not None:
             self._bars.update(self._steps, completed=step, eta=eta)
         figures = _rollout_figures(metrics) if "reward" in metrics else [f"loss {metrics['loss']:.3f}"]
         self.say("  ".join([f"step {step:{len(str(steps))}}/{steps}", *figures, f"{metrics['seconds']:.1f}s", eta]))
 
+    def batch(self, number: int, batches: int, loss: float, seconds_left: float) -> None:
+        self.say(f"imitating, batch {number}/{batches}  loss {loss:.3f}  {_clock(seconds_left)} until RL")
+
+    def estimate(self, seconds: float | None) -> None:
+        if seconds is not None:
+            self.say(f"It should take roughly {counted(max(1, round(seconds / 60)), 'minute')}.")
+
     def held_out(self, step: int, split: str, summary: Summary) -> None:
         interval = " ({:.2f} to {:.2f})".format(*summary.ci95) if summary.ci95 else ""
         metrics = "".join(f"  {name} {value:.2f}" for name, value in summary.metrics.items())
         self.say(f"{split} at step {step}:  reward {summary.reward:.2f}{interval}{metrics}")
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:

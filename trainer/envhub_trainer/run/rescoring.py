@@ -29,7 +29,7 @@ def code_facts(earlier: Mapping[str, Any], stamp: str | None) -> dict[str, Any]:
 
 
 def rescore(run: "Run[Any]") -> dict[str, Any]:
-    """Replace the run's held-out scores with new ones of its start, its best step and its latest.
+    """Replace the run's held-out scores with new ones of its start, its warm start, its best step and its latest.
 
     No other step's weights are sure to be kept, so the other scores are only set aside. Returns the facts to store.
     """
@@ -38,7 +38,7 @@ def rescore(run: "Run[Any]") -> dict[str, Any]:
         "so before and after compare. The training rewards of its earlier steps are those of the old code."
     )
     old, scored = run.log.held_out(), {}
-    for step in sorted({0, run.best_step or 0, run.position.step}):
+    for step in sorted({0, run.warm_start_step or 0, run.best_step or 0, run.position.step}):
         if step == run.position.step or run.backend.keeps(step):
             with run.backend.at_checkpoint(step, run.position.step) as backend:
                 scored[step] = run.score(backend, step)

@@ -33,6 +33,10 @@ class TrainResult(RunResult):
     warnings: list[str]
     best_step: int | None = None
     """The step whose checkpoint scored highest on `val`."""
+    warm_start: Summary | None = None
+    """The held-out score between imitation and RL, if the run imitated."""
+    had_signal: bool = True
+    """False if it took steps, and none had anything to learn from."""
 
 
 @dataclass(frozen=True)

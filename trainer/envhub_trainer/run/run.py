@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from envhub.errors import EnvhubError, InputError, missing_extra
 from envhub.rollout.pool import EpisodePool, PlayEpisode
@@ -29,11 +29,12 @@ from envhub_trainer.mixture import Sources, held_out_plan, references, summary_o
 from envhub_trainer.run.progress import Progress
 from envhub_trainer.run.rescoring import code_facts, code_stamp, rescore
 from envhub_trainer.run.result import RunResult
-from envhub_trainer.run.settings import Config, RunSettings, flags_to_repeat, resolve_settings
+from envhub_trainer.run.settings import Config, RunSettings, flags_to_repeat, resolve_settings, setting_pairs
 from envhub_trainer.run.signals import terminable, uninterrupted
 from envhub_trainer.run.trackers import Trackers
 
 if TYPE_CHECKING:
+    from envhub_trainer.backends.local import LocalBackend
     from envhub_trainer.learning.distributed import ProcessGroup
 
 
@@ -51,16 +52,30 @@ class Run(Generic[Config]):
         self.settings, self.config, self.env = settings, settings.config, settings.env
         self.name = str(settings.config.run)
         self.store, self.log, self.progress, self._trackers = store, RunLog(store, self.name), progress, trackers
-        self._checkpoints = Checkpoints(run_folder(self.name), self.config.keep_checkpoints)
+        self._checkpoints = Checkpoints(run_folder(self.name), self.config.keep_checkpoints, background=True)
         self.position, self.steps = Position(), 0
         self.history: list[dict[str, Any]] = []
         """The metrics of each step so far."""
+        self.rl_history: list[dict[str, Any]] = []
+        """Those of the steps since the warm start, or all if there was none."""
         self.best_step: int | None = None
+        self.warm_start_step: int | None = None
         self.warnings: list[str] = []
         self._stored: dict[str, Any] = {}
         self._code = code_stamp(self.env)
         self._code_changed = settings.earlier.get("code_stamp", self._code) != self._code
         self._step_began, self._told_of_errors = 0.0, False
+
+    @property
+    def local_backend(self) -> "LocalBackend":
+        """The backend, in a run that is not on a server."""
+        return cast("LocalBackend", self.backend)
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a conversation, in a run that is not on a server."""
+        most = self.local_backend.sampler.max_context
+        return min(self.config.max_context or most, most)
 
     @contextmanager
     def start(
@@ -76,14 +91,19 @@ class Run(Generic[Config]):
             self._checkpoints.run_folder.mkdir(parents=True, exist_ok=True)
             self._store_settings(stored_form(config, self.env, self.backend.model) | about)
             try:
-                self.history, self.best_step = list(self.log.steps().values()), self.log.best_step()
+                for step, metrics in self.log.steps().items():
+                    self._remember(step, metrics)
+                self.best_step = self.log.best_step()
                 self._trackers.start(self._stored)
                 if self._code_changed:
                     self._store_settings(rescore(self) | {"code_stamp": self._code})
                     self.best_step = self.log.best_step()
                 self.backend.publish(self.position.step, self.best_step)
                 yield self.backend
+                self._checkpoints.wait()
             except BaseException as error:
+                with suppress(EnvhubError):
+                    self._checkpoints.wait()
                 with suppress(EnvhubError):  # On a full disk, this must not hide the cause.
                     record_failure(self.store, self.name, error)
                     self.log.end("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
@@ -104,6 +124,9 @@ class Run(Generic[Config]):
         self.progress.say(
             f"Run {self.name}: {counted(steps, 'step')} of {each_step}{f', from {start}' if start else ''}"
         )
+        if advised := self.settings.advised:
+            flags = shlex.join(word for pair in setting_pairs(advised) for word in ("--set", pair))
+            self.progress.say(f"It trains with {flags}, as {self.settings.subject} recommends. Give `eval` the same.")
 
     def remaining_steps(self) -> Iterator[int]:
         for step in range(self.position.step + 1, self.steps + 1):
@@ -126,14 +149,14 @@ class Run(Generic[Config]):
         self.log.add_step(position.step, metrics, episodes)
         self.backend.save(position)
         self.position = position
-        self.history.append(metrics)
+        self._remember(position.step, metrics)
         self.progress.end_step(position.step, self.steps, metrics)
         self._trackers.log(position.step, "train", metrics)
 
     def evaluate_if_due(self) -> None:
-        """Score the model on the held-out tasks at the first step, the last, and every `eval_every`."""
+        """Score the model on the held-out tasks at the start, the warm start, the end, and every `eval_every`."""
         config, step = self.config, self.position.step
-        due = step in (0, self.steps) or (config.eval_every and step % config.eval_every == 0)
+        due = step in (0, self.warm_start_step, self.steps) or (config.eval_every and step % config.eval_every == 0)
         if not due or self.env is None or step in self.log.held_out():
             return
         summary, trajectories = self.score(self.backend, step)
@@ -193,6 +216,14 @@ class Run(Generic[Config]):
             split=self.config.split,
             tokens={kind: sum(step.get(f"{kind}_tokens", 0) for step in self.history) for kind in ("flat", "tree")},
         )
+
+    def _remember(self, step: int, metrics: dict[str, Any]) -> None:
+        self.history.append(metrics)
+        self.rl_history.append(metrics)
+        if "warm_start" in metrics:
+            self.warm_start_step = step
+            self._checkpoints.spared.add(step)
+            self.rl_history.clear()
 
     @contextmanager
     def _load(self, from_base: bool, processes: "ProcessGroup | None") -> Iterator[Backend]:

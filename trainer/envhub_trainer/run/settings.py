@@ -1,10 +1,11 @@
 """Resolving a new or resumed run's name and settings from all their sources. Nothing here loads torch."""
 
 import itertools
+import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,8 @@ from envhub.hub.loading import Environment, name_of
 from envhub.store.database import Store
 from envhub.store.runs import RunInfo, claim_run, find_checkpoint, find_run, list_runs, run_folder
 from envhub.validation import validate
-from envhub_trainer.config import RunConfig, TrainConfig, layered, normalized, stored_form
-from envhub_trainer.mixture import Sources, environment_for
+from envhub_trainer.config import IMITATION_SETTINGS, RunConfig, TrainConfig, layered, normalized, stored_form
+from envhub_trainer.mixture import Sources, environment_for, recommended_settings
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
 ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -58,6 +59,8 @@ class RunSettings(Generic[Config]):
     origin: Origin | None
     earlier: Mapping[str, Any]
     """The stored settings of a run that resumes."""
+    advised: Mapping[str, Any]
+    """The environment's settings that are not its defaults because it recommends others for training."""
 
 
 def given_settings(kind: type[RunConfig], config: ConfigSource, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,31 +78,39 @@ def resolve_settings(
 ) -> RunSettings[Config]:
     """Work out what a run would be, and change nothing."""
     asked = validate(kind, given, "Training settings")
-    origin, stored = None, {}
+    origin, stored, advised = None, {}, {}
     if asked.resume:
         earlier = _run_to_resume(store, source, asked)
         env, config = _resumed(kind, earlier, source, given)
         name, subject, stored = earlier.name, earlier.env, earlier.config
     else:
         env = None if source is None else environment_for(source, asked)
+        if source and env and (advised := recommended_settings(env, asked.env)):
+            given = given | {"env": layered(advised, asked.env)}
+            env = environment_for(source, validate(kind, given, "Training settings"))
         origin = _find_origin(store, asked)
-        layers = _recommended(kind, env), origin.inherited if origin else {}, given
+        layers = _recommended(kind, env, origin), origin.inherited if origin else {}, given
         subject = env.name if env else Path(given["data"]).name
         full = layered(*layers, {"model": origin.base} if origin else {})
         config = validate(kind, full, f"Settings that {subject} recommends")
         name = asked.run or _unused_name(store, subject if kind is TrainConfig else f"{subject}-{kind.method}")
     if env:
         env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
-    return RunSettings(config.model_copy(update={"run": run_folder(name).name}), env, subject, origin, stored)
+    return RunSettings(config.model_copy(update={"run": run_folder(name).name}), env, subject, origin, stored, advised)
 
 
-def _recommended(kind: type[RunConfig], env: Environment | None) -> dict[str, Any]:
-    """Return what an environment recommends: settings for GRPO, or in its table `sft` those for a warm start."""
-    advice = dict(env.recommended) if env else {}
+def _recommended(kind: type[RunConfig], env: Environment | None, origin: Origin | None) -> dict[str, Any]:
+    """Return what an environment recommends. Its table `sft` is for that command and for a warm start alike."""
+    advice = {key: value for key, value in (env.recommended if env else {}).items() if key != "env"}
     for_sft = advice.pop("sft", {})
-    if kind is TrainConfig:
-        return advice
-    return layered({key: value for key, value in advice.items() if key in RunConfig.model_fields}, for_sft)
+    if kind is not TrainConfig:
+        shared = {key: value for key, value in advice.items() if key in RunConfig.model_fields}
+        return layered(
+            shared, {short: advice[name] for name, short in IMITATION_SETTINGS.items() if name in advice}, for_sft
+        )
+    if origin and advice.get("warm_start"):  # The run that it starts from may have been the warm start.
+        advice["warm_start"] = "auto"
+    return {name: for_sft[short] for name, short in IMITATION_SETTINGS.items() if short in for_sft} | advice
 
 
 def _unused_name(store: Store, subject: str) -> str:
@@ -124,6 +135,15 @@ def unused_settings(config: TrainConfig, given: Collection[str], steps_done: int
         return []
     cure = f"Their size is natural_step = {config.natural_step:g}. To keep to AdamW, give -o natural_step=0."
     return [f"{name} {effect}. {cure}" for name in ("learning_rate", "max_grad_norm") if name in given]
+
+
+def setting_pairs(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Write an environment's settings as `--set` takes them."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and value:
+            yield from setting_pairs(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def flags_to_repeat(vllm_urls: Sequence[str], backend: str | None, ray: str | None) -> str:
@@ -165,6 +185,8 @@ def _resumed(
     if source and (name := _typed_name(source)) and name != earlier.env:
         raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {name}.")
     stored = {key: then[key] for key in kind.model_fields.keys() & then.keys() - _NOT_RESUMED}
+    if kind is TrainConfig:
+        stored.setdefault("warm_start", False)  # It began when there was none.
     for key in ("loss", "credit"):
         if stored.get(key, "").startswith("custom:") and key not in given:
             raise InputError(

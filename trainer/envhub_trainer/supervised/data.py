@@ -56,9 +56,16 @@ def find_data_source(run: Run[SftConfig]) -> DataSource:
     run.env.tasks.at("train", 0)
     if config.teacher is None and "expert" not in run.env.players:
         raise InputError(f"{run.env.name} has no expert. Give a model with --teacher, or a chat file with --data.")
+    collect = from_teacher(run, config)
+    return DataSource(lambda: collect(bool(run.history)), asked)
+
+
+def from_teacher(run: Run[Any], config: SftConfig) -> Callable[[bool], list[Demonstration]]:
+    """Find the teacher. Returns a function that has it play, and is told whether training on its episodes has begun."""
+    assert run.env
     settings = EvalSettings(rollouts=config.rollouts, **config.model_dump(include=set(EndpointConfig.model_fields)))
     teacher = resolve_player(config.teacher or "expert", run.env, settings, run.store)
-    return DataSource(partial(_from_teacher, run, run.env, teacher, settings), asked)
+    return partial(_best_episodes, run, config, run.env, teacher, settings)
 
 
 def _from_file(file: Path, encoding: str | None) -> list[Demonstration]:
@@ -85,20 +92,20 @@ def _file_facts(run: Run[SftConfig], file: Path, demonstrations: Sequence[Demons
     return {"data_stamp": stamp, "file_hash": file_hash, "think_tags": think_tags}
 
 
-def _from_teacher(
-    run: Run[SftConfig], env: Environment, teacher: ResolvedPlayer, settings: EvalSettings
+def _best_episodes(
+    run: Run[Any], config: SftConfig, env: Environment, teacher: ResolvedPlayer, settings: EvalSettings, has_begun: bool
 ) -> list[Demonstration]:
     """Return each task's best episode, if it is good enough."""
-    if not run.log.steps():  # Once training has begun, its data stays as it was.
-        _play_missing(run, env, teacher, settings)
+    if not has_begun:  # After that, the data stays as it was.
+        _play_missing(run, config, env, teacher, settings)
     elif not run.log.teacher_episodes():
         run.warn("The teacher's episodes were lost with the store, so it plays again. A model's replies may differ.")
-        _play_missing(run, env, teacher, settings)
+        _play_missing(run, config, env, teacher, settings)
     best: dict[int, Trajectory] = {}
     for record in sorted(run.log.teacher_episodes(), key=lambda record: (record.group, record.rollout)):
         if record.group not in best or record.trajectory.reward > best[record.group].reward:
             best[record.group] = record.trajectory
-    middle, least = (env.min_reward + env.max_reward) / 2, run.config.min_reward
+    middle, least = (env.min_reward + env.max_reward) / 2, config.min_reward
     kept = [
         episode
         for episode in best.values()
@@ -107,17 +114,20 @@ def _from_teacher(
     bar = f"over {middle:g}" if least is None else f"of {least:g} or more"
     if not kept:
         top = max(episode.reward for episode in best.values())
+        cure = "another --teacher, more --rollouts or a lower --min-reward"
         raise InputError(
             f"No episode of {teacher.player.name} has a reward {bar}: the best has {top:g}. Start a new run with "
-            "another --teacher, more --rollouts or a lower --min-reward."
+            f"{cure if config is run.config else '-o warm_start=false'}."
         )
     run.progress.say(f"{teacher.player.name} earned a reward {bar} on {len(kept):,} of {counted(len(best), 'task')}")
     return [Demonstration(f"Task {episode.task}", episode.calls) for episode in kept]
 
 
-def _play_missing(run: Run[SftConfig], env: Environment, teacher: ResolvedPlayer, settings: EvalSettings) -> None:
+def _play_missing(
+    run: Run[Any], config: SftConfig, env: Environment, teacher: ResolvedPlayer, settings: EvalSettings
+) -> None:
     """Have the teacher play. Episodes are stored as they end, so a resumed run does not buy them again."""
-    config, name = run.config, teacher.player.name
+    name = teacher.player.name
     plan = held_out_episodes(env.tasks, "train", config.tasks, config.seed, config.rollouts)
     done = {record.group * config.rollouts + record.rollout for record in run.log.teacher_episodes()}
     if not (todo := [index for index in range(len(plan)) if index not in done]):

@@ -37,20 +37,15 @@ def sft(
     with open_run(SftConfig, env, given, progress) as run:
         source = find_data_source(run)
         with run.start(source.facts) as backend:
-            from envhub_trainer.backends.local import LocalBackend
-
-            assert isinstance(backend, LocalBackend)
-            context = min(run.config.max_context or backend.sampler.max_context, backend.sampler.max_context)
-            max_tokens = run.config.max_tokens if run.env else None
-            think_tags = source.facts.get("think_tags", False)
-            conversations, warnings = tokenize(source.collect(), backend.renderer, context, max_tokens, think_tags)
+            max_tokens, think_tags = run.config.max_tokens if run.env else None, source.facts.get("think_tags", False)
+            renderer = run.local_backend.renderer
+            conversations, warnings = tokenize(source.collect(), renderer, run.context, max_tokens, think_tags)
             for warning in warnings:
                 run.warn(warning)
-            rows, size = [row for conversation in conversations for row in conversation], run.config.batch_size
-            rows = [rows[index] for index in _order(len(rows), run.config)]
-            each_step = f"{counted(size, 'row')}, on {counted(len(conversations), 'conversation')}"
-            run.announce(max(-(-len(rows) // size), run.position.step), each_step)
-            sft_loop(run, backend, rows)
+            batches = batches_of(conversations, run.config)
+            each_step = f"{counted(run.config.batch_size, 'row')}, on {counted(len(conversations), 'conversation')}"
+            run.announce(max(len(batches), run.position.step), each_step)
+            sft_loop(run, backend, batches)
             return SftResult(
                 **vars(run.finish()),
                 before=run.held_out_score(0) if run.env else None,
@@ -61,28 +56,32 @@ def sft(
             )
 
 
-def sft_loop(run: Run[SftConfig], backend: Backend, rows: Sequence[Datum]) -> None:
-    config, loss = run.config, LossConfig(loss="cross_entropy")
+def sft_loop(run: Run[SftConfig], backend: Backend, batches: Sequence[Sequence[Datum]]) -> None:
     run.evaluate_if_due()
     for step in run.remaining_steps():
-        data = rows[(step - 1) * config.batch_size : step * config.batch_size]
-        rate = config.learning_rate * _share_of_rate(step - 1, run.steps)
         with run.learning():
-            backend.set_optimizer(OptimizerConfig(learning_rate=rate, max_grad_norm=config.max_grad_norm))
-            metrics = backend.forward_backward(data, loss) | backend.optim_step()
-            run.commit(Position(step), _step_metrics(metrics, run.step_seconds()))
+            metrics = imitate(backend, batches[step - 1], run.config, step, run.steps)
+            run.commit(Position(step), metrics | {"tokens_per_second": metrics["tree_tokens"] / run.step_seconds()})
             backend.publish(step, keep=run.best_step)
         run.evaluate_if_due()
 
 
-def _step_metrics(metrics: dict[str, float], seconds: float) -> dict[str, float]:
-    """Return what is stored of a step, or raise if it was not applied."""
+def imitate(backend: Backend, data: Sequence[Datum], config: SftConfig, step: int, steps: int) -> dict[str, float]:
+    """Take one of `steps` steps of supervised learning, or raise if it cannot be applied."""
+    rate = config.learning_rate * _share_of_rate(step - 1, steps)
+    backend.set_optimizer(OptimizerConfig(learning_rate=rate, max_grad_norm=config.max_grad_norm))
+    metrics = backend.forward_backward(data, LossConfig(loss="cross_entropy")) | backend.optim_step()
     if metrics.get("not_finite"):
         raise NotFinite
     if "loss" not in metrics:
         raise EnvhubError("No conversation of this batch fits in memory. Lower max_context, to leave them out.")
-    stored = {name: value for name, value in metrics.items() if name != "clip_fraction"}
-    return stored | {"tokens_per_second": metrics["tree_tokens"] / seconds}
+    return {name: value for name, value in metrics.items() if name != "clip_fraction"}
+
+
+def batches_of(conversations: Sequence[Sequence[Datum]], config: SftConfig) -> list[Sequence[Datum]]:
+    rows = [row for conversation in conversations for row in conversation]
+    rows = [rows[index] for index in _order(len(rows), config)]
+    return [rows[start : start + config.batch_size] for start in range(0, len(rows), config.batch_size)]
 
 
 def _order(rows: int, config: SftConfig) -> list[int]:
