@@ -10,6 +10,7 @@ from envhub.hub.identity import code_of, judges_of, task_as_json
 from envhub.hub.isolation import wire
 from envhub.hub.manifest import Manifest
 from envhub.hub.settings import instantiate, public_settings
+from envhub.rollout.policy import baseline_names, scripted_reply
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.env import Env, task_set
 from envhub.sdk.messages import Observation, as_message, as_messages, as_observation
@@ -28,6 +29,7 @@ def describe_class(kind: type[Env]) -> dict[str, Any]:
         "name": kind.__name__,
         "attributes": declared | {"__doc__": kind.__doc__, "commands": kind.commands},
         "recommended": to_jsonable_python(dict(kind.recommended)),
+        "baselines": baseline_names(kind),
         "hooks": [name for name in OPTIONAL_HOOKS if getattr(kind, name) is not getattr(Env, name)],
     }
 
@@ -77,7 +79,7 @@ class Instance:
     def player(self, name: str, state: dict[str, Any]) -> list[Any]:
         bits = getattr(np.random, state["bit_generator"])()
         bits.state = state
-        reply = resolve(getattr(self._env, name)(np.random.Generator(bits)))
+        reply = scripted_reply(self._env, name, np.random.Generator(bits))
         return [as_message(reply, "assistant").model_dump(mode="json"), bits.state]
 
     def score_group(self, trajectories: list[Any]) -> list[float]:

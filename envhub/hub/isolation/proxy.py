@@ -147,6 +147,7 @@ def proxy_class(supervisor: Supervisor) -> type[IsolatedEnv]:
 
     members = described["attributes"] | {name: _HOOKS[name] for name in described["hooks"]}
     members |= {"supervisor": supervisor, "Config": Config, "recommended": described["recommended"]}
+    members["baselines"] = {name: _player(name) for name in described["baselines"]}
     return type(described["name"], (IsolatedEnv,), members)
 
 
