@@ -45,7 +45,7 @@ def for_trl(
     loaded = environment(env, settings or {})
     plan = [group[0] for group in training_groups(loaded.tasks, 0, 0, 0, tasks, 1)]
     for episode in plan[:_PROBES]:
-        player = ScriptedPolicy("expert" if "expert" in loaded.players else "random") if loaded.players else _silent
+        player = ScriptedPolicy(loaded.players[0]) if loaded.players else _silent
         _require_growth(loaded, play(loaded.make, player, episode))
     renderers: list[Renderer] = []
 
