@@ -15,6 +15,7 @@ from envhub_trainer.backends.vllm_servers import _flags
 from envhub_trainer.config import LossConfig, TrainConfig
 from envhub_trainer.hardware.memory import Shape
 from envhub_trainer.hardware.placement import GIB, Gpu, Placement, Slot, place
+from envhub_trainer.hardware.threads import threads_for
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.model import layout as layouts
@@ -123,3 +124,11 @@ def test_a_servers_vllm_mixes_adapters_whatever_its_max_lag(tiny_model):
     vllm = {"model": tiny_model, "backend": "vllm", "vllm_command": sys.executable, "max_lag": 0}
     flags = [" ".join(_flags(make_plan(kind(**vllm)), Slot(), 16)) for kind in (ServeConfig, TrainConfig)]
     assert "--max-loras 4" in flags[0] and "--max-loras 1" in flags[1]
+
+
+@pytest.mark.parametrize(
+    ("cores", "busy_elsewhere", "most", "threads"),
+    [(2, 0.1, 2, 2), (2, 0.6, 2, 1), (2, 1.0, 2, 1), (2, 5.0, 2, 1), (8, 1.0, 4, 4), (8, 5.0, 4, 3), (2, -0.5, 2, 2)],
+)
+def test_threads_leave_busy_cores_alone(cores, busy_elsewhere, most, threads):
+    assert threads_for(cores, busy_elsewhere, most) == threads

@@ -157,7 +157,7 @@ class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     method: ClassVar[str]
     command: ClassVar[str]
     fixed: ClassVar[tuple[str, ...]] = (
-        *("env", "seed", "model", "template", "lora_rank", "lora_alpha", "quantize"),
+        *("env", "seed", "model", "template", "lora_rank", "lora_alpha", "quantize", "compact"),
         *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
     )
     """What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
@@ -166,6 +166,7 @@ class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     resume: bool = False
     env: dict[str, Any] = {}
     max_tokens: int = Field(default=256, ge=1, le=10_000_000)
+    compact: bool = False
     keep_checkpoints: int = Field(default=2, ge=1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 
@@ -234,6 +235,8 @@ class TrainConfig(WarmStartConfig, RolloutConfig, UpdateConfig, SamplingConfig, 
     def _one_backend(self) -> Self:
         if self.alternate and self.max_lag:
             raise ValueError("a learner and a sampler that alternate cannot overlap. Leave out max_lag")
+        if self.server and self.compact:
+            raise ValueError("a server cannot train with compact prompts. Give -o compact=false, or leave out server")
         if self.server and (self.vllm_url or self.backend):
             raise ValueError("with a server, it is the server that samples. Leave out backend and vllm_url")
         return self

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from envhub.errors import EnvhubError, describe, newer_format
 from envhub.store.runs import checkpoint_folder, checkpoints_in
+from envhub_trainer.tokens.compact import FixedPrompt
 
 FORMAT = 1
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -60,6 +61,8 @@ class Checkpoints:
         """Steps that are never pruned."""
         self._disk = ThreadPoolExecutor(1, "envhub-checkpoints") if background else None
         self._pending: list[Future[None]] = []
+        self.fixed_prompt: FixedPrompt | None = None
+        """What a compact run leaves out of its prompts. Every checkpoint gets a copy."""
 
     def folder(self, step: int) -> Path:
         return checkpoint_folder(self.run_folder, step)
@@ -72,6 +75,8 @@ class Checkpoints:
         later &= not folder.exists()
         with _staging(self._root / "partial", folder, flush=not later) as staged:
             write(staged)
+            if self.fixed_prompt:
+                self.fixed_prompt.write(staged)
             position.write(staged)
             if later:
                 (staged / _UNFLUSHED).touch()
@@ -132,6 +137,8 @@ def _copy_adapter(checkpoint: Path, folder: Path) -> Path:
     with _staging(folder.with_suffix(".partial"), folder) as staged:
         for name in ADAPTER_FILES:
             shutil.copyfile(checkpoint / name, staged / name)
+        if fixed_prompt := FixedPrompt.read(checkpoint):
+            fixed_prompt.write(staged)
     return folder
 
 

@@ -53,7 +53,7 @@ class EarlyStopping:
             self._warn_once("stall", stall)
 
     def is_hopeless(self) -> bool:
-        """Tell whether so many groups have had no signal, and none any, that the run should end. `patience` overrules."""
+        """Tell whether the run should end, as none of many groups has had a signal. A given `patience` overrules."""
         history = self._history
         if "patience" in self._config.model_fields_set or any(metrics["trained_groups"] for metrics in history):
             return False

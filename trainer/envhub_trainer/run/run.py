@@ -13,6 +13,7 @@ from envhub.errors import EnvhubError, InputError, missing_extra
 from envhub.rollout.pool import EpisodePool, PlayEpisode
 from envhub.rollout.runner import play
 from envhub.rollout.summary import Summary
+from envhub.sdk.messages import Observation
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.database import Store
 from envhub.store.episodes import EpisodeRecord, read_episodes
@@ -26,6 +27,7 @@ from envhub_trainer.config import ModelConfig, SamplingConfig, TrainConfig, stor
 from envhub_trainer.hardware.cpu import prefer_huge_pages
 from envhub_trainer.hardware.launch import require_training
 from envhub_trainer.mixture import Sources, held_out_plan, references, summary_of
+from envhub_trainer.run.compact import fixed_prompt_of
 from envhub_trainer.run.progress import Progress
 from envhub_trainer.run.rescoring import code_facts, code_stamp, rescore
 from envhub_trainer.run.result import RunResult
@@ -79,13 +81,19 @@ class Run(Generic[Config]):
 
     @contextmanager
     def start(
-        self, facts: Mapping[str, Any] | None = None, processes: "ProcessGroup | None" = None
+        self,
+        facts: Mapping[str, Any] | None = None,
+        processes: "ProcessGroup | None" = None,
+        requests: Sequence[Observation] = (),
     ) -> Iterator[Backend]:
-        """Load the model, record the run with `facts`, and leave it resumable however it ends."""
+        """Load the model, record the run with `facts`, and leave it resumable however it ends.
+
+        `requests` are those that it will learn from, if they do not come from its environment.
+        """
         config, settings = self.config, self.settings
         origin = settings.origin.name if settings.origin else settings.earlier.get("origin")
         on_server = isinstance(config, TrainConfig) and config.server
-        with self._connect() if on_server else self._load(origin is None, processes) as self.backend:
+        with self._connect() if on_server else self._load(origin is None, processes, requests) as self.backend:
             about = {"origin": origin, "references": references(self.env), **self.backend.facts, **(facts or {})}
             about |= code_facts(settings.earlier, self._code)
             self._checkpoints.run_folder.mkdir(parents=True, exist_ok=True)
@@ -226,7 +234,9 @@ class Run(Generic[Config]):
             self.rl_history.clear()
 
     @contextmanager
-    def _load(self, from_base: bool, processes: "ProcessGroup | None") -> Iterator[Backend]:
+    def _load(
+        self, from_base: bool, processes: "ProcessGroup | None", requests: Sequence[Observation]
+    ) -> Iterator[Backend]:
         config, checkpoints = self.config, self._checkpoints
         with given_servers(config if isinstance(config, SamplingConfig) else SamplingConfig()) as servers:
             from envhub_trainer.backends.local import load_backend
@@ -244,9 +254,11 @@ class Run(Generic[Config]):
             saved = (
                 checkpoints.folder(self.position.step) if config.resume else None if from_base else checkpoints.origin
             )
+            checkpoints.fixed_prompt = fixed_prompt_of(self, saved, requests)
             with load_backend(
                 config, plan, servers, checkpoints, self.progress.say, from_base, processes, saved
             ) as backend:
+                backend.renderer = backend.renderer.compacted(checkpoints.fixed_prompt)
                 if not config.resume or (self._code_changed and not backend.keeps(0)):
                     backend.save(Position())
                 if config.resume:

@@ -19,12 +19,15 @@ from envhub.store.runs import RunInfo, claim_run, find_checkpoint, find_run, lis
 from envhub.validation import validate
 from envhub_trainer.config import IMITATION_SETTINGS, RunConfig, TrainConfig, layered, normalized, stored_form
 from envhub_trainer.mixture import Sources, environment_for, recommended_settings
+from envhub_trainer.tokens.compact import FixedPrompt
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
 ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 _NOT_RESUMED = {"backend", "vllm_url", "ray"}
+_BEFORE_THEY_EXISTED: dict[str, Any] = {"warm_start": False, "compact": False, "constrain": False}
+"""What a stored run that lacks these settings ran with."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ def _find_origin(store: Store, asked: RunConfig) -> Origin | None:
     for key in sorted(shape.keys() & asked.model_fields_set):
         if getattr(asked, key) != shape[key]:
             raise InputError(f"{asked.model} has {key} = {shape[key]:g}, which its weights fix. Leave {key} out.")
-    return Origin(f"run:{run.name}@{step}", run.model, folder, shape | {"template": run.config["template"]})
+    prompts = {"template": run.config["template"]} | ({"compact": True} if FixedPrompt.read(folder) else {})
+    return Origin(f"run:{run.name}@{step}", run.model, folder, shape | prompts)
 
 
 @dataclass(frozen=True)
@@ -179,14 +183,12 @@ def _resumed(
             f"The settings of the run {earlier.name!r} were lost with the store, so it cannot resume. To go on from "
             f"its weights, give --model run:{earlier.name} and a new name."
         )
-    then: dict[str, Any] = earlier.config | earlier.config.get("asked", {})
+    then: dict[str, Any] = _BEFORE_THEY_EXISTED | earlier.config | earlier.config.get("asked", {})
     then["environment"] = [earlier.env, earlier.env_version] if then["task_stamp"] else None
     source = source or then.get("references") or None
     if source and (name := _typed_name(source)) and name != earlier.env:
         raise InputError(f"The run {earlier.name!r} trains on {earlier.env}, not on {name}.")
     stored = {key: then[key] for key in kind.model_fields.keys() & then.keys() - _NOT_RESUMED}
-    if kind is TrainConfig:
-        stored.setdefault("warm_start", False)  # It began when there was none.
     for key in ("loss", "credit"):
         if stored.get(key, "").startswith("custom:") and key not in given:
             raise InputError(

@@ -19,6 +19,7 @@ from envhub.hub.loading import Environment
 from envhub.llm.config import EndpointConfig
 from envhub.rollout.plans import held_out_episodes
 from envhub.rollout.pool import stream_episodes
+from envhub.sdk.messages import Observation
 from envhub.sdk.trajectory import Call, Tokens, Trajectory
 from envhub.store.episodes import EpisodeRecord
 from envhub.store.runs import find_run
@@ -44,6 +45,8 @@ class DataSource:
     collect: Callable[[], list[Demonstration]]
     facts: dict[str, Any]
     """To store with the run."""
+    requests: Sequence[Observation] = ()
+    """The first of each of a file's conversations."""
 
 
 def find_data_source(run: Run[SftConfig]) -> DataSource:
@@ -51,7 +54,8 @@ def find_data_source(run: Run[SftConfig]) -> DataSource:
     config, asked = run.config, {"asked": {"steps": run.config.steps}, "steps": run.settings.earlier.get("steps", 0)}
     if config.data:
         demonstrations = _from_file(config.data, config.encoding)
-        return DataSource(lambda: demonstrations, asked | _file_facts(run, config.data, demonstrations))
+        requests = [chat.calls[0].observation for chat in demonstrations if chat.calls]
+        return DataSource(lambda: demonstrations, asked | _file_facts(run, config.data, demonstrations), requests)
     assert run.env
     run.env.tasks.at("train", 0)
     if config.teacher is None and "expert" not in run.env.players:

@@ -36,7 +36,7 @@ def sft(
         raise InputError("Name an environment, or give a chat file with --data.")
     with open_run(SftConfig, env, given, progress) as run:
         source = find_data_source(run)
-        with run.start(source.facts) as backend:
+        with run.start(source.facts, requests=source.requests) as backend:
             max_tokens, think_tags = run.config.max_tokens if run.env else None, source.facts.get("think_tags", False)
             renderer = run.local_backend.renderer
             conversations, warnings = tokenize(source.collect(), renderer, run.context, max_tokens, think_tags)

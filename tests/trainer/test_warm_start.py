@@ -1,0 +1,140 @@
+import json
+import math
+from typing import ClassVar
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import envhub
+from envhub.sdk.trajectory import Tokens
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, checkpoints_in, find_run, run_folder
+from envhub_trainer import TrainConfig, sft, train
+from envhub_trainer.rl import duration, warm_start
+from envhub_trainer.run.run import Run
+
+
+class Hopeless(envhub.Env):
+    """A random model never earns anything."""
+
+    class Config(envhub.Config):
+        word: str = "aa"
+
+    def start(self, task):
+        return f"Go {self.np_random.integers(10)}"
+
+    def respond(self, message):
+        return envhub.Step(rewards={"right": message.text == self.config.word}, done=True)
+
+
+class Taught(Hopeless):
+    recommended: ClassVar = {"sft": {"tasks": 24, "batch_size": 2, "learning_rate": 0.02}}
+
+    def expert(self, rng):
+        return self.config.word
+
+
+class Recommending(Taught):
+    recommended: ClassVar = Taught.recommended | {"warm_start": True, "env": {"word": "cc"}}
+
+
+@pytest.fixture
+def quick(tiny_model):
+    small = {"model": tiny_model, "steps": 3, "group_size": 2, "max_tokens": 4, "eval_tasks": 2, "progress": False}
+    return lambda env, /, **settings: train(env, **small | settings)
+
+
+def weights(folder):
+    return torch.cat([value.flatten() for value in load_file(folder / "adapter_model.safetensors").values()])
+
+
+def stored_steps(name):
+    with Store() as store:
+        return RunLog(store, name).steps()
+
+
+def test_a_run_without_signal_imitates_the_expert_and_reports_three_scores(quick):
+    result = quick(Taught, keep_checkpoints=1, steps=4)
+    assert (result.before.reward, result.warm_start.reward, result.after.reward) == (0, 1, 1)
+    assert [metrics.get("warm_start") for metrics in stored_steps(result.run).values()] == [None, 12, None, None]
+    assert list(checkpoints_in(run_folder(result.run))) == [2, 4]
+    assert not (run_folder(result.run) / "imitation").exists()
+
+
+def test_a_recommended_warm_start_comes_first_and_is_what_sft_would_learn(quick, tiny_model, capsys):
+    result = quick(Recommending, steps=1, progress=True)
+    alone = sft(Recommending, model=tiny_model, max_tokens=4, eval_tasks=2, progress=False)
+    assert torch.equal(weights(result.adapter), weights(alone.adapter))
+    assert "It trains with --set word=cc" in capsys.readouterr().err
+    assert quick(Recommending, model=f"run:{alone.run}", steps=1).warm_start is None
+
+
+def test_the_users_settings_outrank_those_recommended_for_training(quick):
+    result = quick(Recommending, steps=0, env={"word": "dd"})
+    with Store() as store:
+        assert find_run(store, result.run).config["env"] == {"word": "dd"}
+
+
+@pytest.mark.parametrize("where", ["imitating", "after"])
+def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(quick, monkeypatch, where):
+    settings = {"warm_start_tasks": 8, "kl_weight": 0.5, "learning_rate": 0.01, "groups": 1, "entropy_floor": 9}
+    whole = quick(Recommending, **settings)
+    imitate, commit, batches = warm_start.imitate, Run.commit, []
+
+    def stop_in_a_batch(*arguments):
+        batches.append(arguments[3])
+        if where == "imitating" and batches == [1, 2, 3]:
+            raise KeyboardInterrupt
+        return imitate(*arguments)
+
+    def stop_after_a_step(run, position, *arguments):
+        commit(run, position, *arguments)
+        if where == "after" and position.step == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(warm_start, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(warm_start, "imitate", stop_in_a_batch)
+    monkeypatch.setattr(Run, "commit", stop_after_a_step)
+    with pytest.raises(KeyboardInterrupt):
+        quick(Recommending, run="cut", **settings)
+    resumed = train(Recommending, run="cut", resume=True, progress=False)
+    assert batches == ([1, 2, 3, 3, 4] if where == "imitating" else [1, 2, 3, 4])
+    assert torch.equal(weights(resumed.adapter), weights(whole.adapter))
+    assert stored_steps("cut")[3]["kl"] == stored_steps(whole.run)[3]["kl"]
+
+
+def test_with_no_expert_a_run_ends_early_and_says_what_would_help(quick):
+    result = quick(Hopeless, steps=50)
+    assert (result.steps, result.had_signal, result.after.reward) == (4, False, 0)
+    assert "max_tokens = 4 cut" in result.warnings[-1]
+    assert "envhub sft --teacher" in result.warnings[-1]
+    with pytest.raises(envhub.InputError, match="has no expert"):
+        quick(Hopeless, warm_start=True)
+
+
+def test_the_command_offers_no_export_of_a_run_that_had_no_signal(cli, tiny_model):
+    small = ["--model", tiny_model, "--steps", 1, "--group-size", 2, "--max-tokens", 2, "-n", 2]
+    code, out, _ = cli("train", "python-math", *small, "-o", "warm_start=false")
+    assert (code, "envhub export" in out, "warm_start=true" in out) == (0, False, True)
+    _, out, _ = cli("train", "python-math", *small, "-o", "warm_start=true", "-o", "warm_start_tasks=2", "--json")
+    assert json.loads(out)["warm_start"]["episodes"] == 2
+
+
+def test_the_estimate_counts_shared_tokens_once():
+    def episode(task):
+        prompt = (1, 2, 3, 4, task, task)
+        return [Tokens(prompt, (7,), (), 0), Tokens((*prompt, 7, 8, 8), (9,), (), 0)]
+
+    counted = duration.count_tokens([episode(task) for task in (10, 11, 12)])
+    assert counted == duration.EpisodeTokens(opening=2, later=4, sampled=2, common=4)
+    # A step has 4 + 2 * (2 + 3 * 4) tokens, each run and learned, and 12 drawn ones. A scored episode costs 8.
+    assert duration.forward_tokens(counted, TrainConfig(groups=2, group_size=3), 10, 5) == 10 * (3.5 * 32 + 12) + 40
+
+
+@pytest.mark.parametrize("env", [Hopeless, Recommending])
+def test_a_slow_model_gets_an_estimate_before_it_is_first_scored(quick, monkeypatch, capsys, env):
+    monkeypatch.setattr(duration, "_QUICK_PASS", -math.inf)
+    quick(env, steps=1, groups=1, warm_start_tasks=2, progress=True)
+    shown = capsys.readouterr().err
+    assert shown.index("It should take roughly 1 minute.") < shown.index("val at step 0")
