@@ -10,7 +10,7 @@ from envhub.sdk.trajectory import Tokens
 from envhub.terminal import counted
 
 NOT_SAMPLED = -1
-"""The version of tokens that no sampler drew, such as a teacher's."""
+"""The version of tokens that no sampler drew, such as a teacher's. Their ratio is 1, so every loss imitates them."""
 
 
 class NotFinite(EnvhubError):
@@ -26,6 +26,8 @@ class Datum:
     """Each prompt, the tokens sampled after it, and the sampler's log-probabilities of those."""
     advantages: Sequence[float]
     """One for each sampled token of `calls`, in order. In supervised learning, it is the token's weight."""
+    targets: Sequence[int] | None = None
+    """The token to score in place of each sampled one. The sampled ones are still what the model reads."""
 
     def __post_init__(self) -> None:
         count = sum(len(call.sampled) for call in self.calls)

@@ -48,6 +48,8 @@ class Learner:
         self.adamw = torch.optim.AdamW(self._lora, betas=(0.9, 0.99), weight_decay=0.0)
         self._processes.broadcast(self._lora)
         self._reference = None if from_base else [value.detach().clone() for value in self._lora]
+        self.last_logprobs = torch.empty(0)
+        """Of each token of the data that last went through `forward` or `forward_backward`."""
         self.set_optimizer(OptimizerConfig())
 
     def set_optimizer(self, config: OptimizerConfig) -> None:
@@ -107,10 +109,14 @@ class Learner:
         finally:
             self.zero_grad()
 
+    def forward(self, data: Sequence[Datum], version: int = 0) -> dict[str, float]:
+        """Score `data` with no gradient, and measure the gaps to the sampler."""
+        self._on_all_processes("forward", data, version)
+        return self._within_memory(data, lambda batch: _gaps(batch, self._run(batch)[0], version))
+
     def compare(self, calls: Sequence[Tokens], version: int) -> dict[str, float]:
         """Measure the gaps to the sampler, with no gradient."""
-        self._on_all_processes("compare", calls, version)
-        return self._within_memory([Datum.of(calls, 0.0)], lambda batch: _gaps(batch, self._run(batch)[0], version))
+        return self.forward([Datum.of(calls, 0.0)], version)
 
     def logprobs(self, ids: Sequence[int], base: bool = False) -> list[float]:
         """Return the log-probability of each token after the first, with the LoRA or without."""
@@ -213,6 +219,7 @@ class Learner:
         if failures := [index for index in self._processes.gather(failed) if index is not None]:
             raise _OutOfMemory(batch.chunks[failures[0]])
         self._processes.all_reduce([scores])
+        self.last_logprobs = scores[0]
         return scores
 
 

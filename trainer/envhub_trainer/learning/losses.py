@@ -9,7 +9,9 @@ from torch import Tensor
 
 from envhub_trainer.config import LossConfig
 from envhub_trainer.learning.batch import Batch
+from envhub_trainer.learning.datum import NOT_SAMPLED
 from envhub_trainer.learning.scores import Measures
+from envhub_trainer.model.layout import upload
 
 _ROUNDING = 1e-4
 
@@ -61,7 +63,10 @@ def _token_ratio(batch: LossInput) -> Tensor:
 
 
 def _sequence_ratio(batch: LossInput) -> Tensor:
-    return _clipped(batch, batch.episode_means(batch.logprobs - batch.sampler_logprobs)[batch.episode])
+    """GSPO-token: the sequence's ratio with each token's own gradient, so that advantages may differ by token."""
+    fixed = batch.logprobs.detach()
+    log_ratio = batch.episode_means(fixed - batch.sampler_logprobs)[batch.episode]
+    return _clipped(batch, log_ratio + (batch.logprobs - fixed))
 
 
 def _capped_weight(batch: LossInput) -> Tensor:
@@ -95,8 +100,10 @@ LOSSES = {
 }
 
 
-def find_loss(loss: str | LossFunction) -> Loss:
+def find_loss(loss: str | LossFunction | Loss) -> Loss:
     """Find a built-in loss by name, or wrap the user's function, which returns a scalar or one term for each token."""
+    if isinstance(loss, Loss):
+        return loss
     return LOSSES[loss] if isinstance(loss, str) else Loss(loss, _by_token, tokenwise=False)
 
 
@@ -122,6 +129,7 @@ class Objective:
         given = zip((config.clip_low, config.clip_high), self._loss.clip, strict=True)
         self._clip = [max(default, min_clip) if clip is None else clip for clip, default in given]
         self.measures = Measures(bool(config.entropy_weight), bool(config.spread_weight))
+        self._not_sampled = upload(batch.versions == NOT_SAMPLED, batch.targets.device)
         self.tokenwise, self.needs_reference = self._loss.tokenwise, bool(config.kl_weight)
 
     def value(self, scores: Tensor, reference: Tensor | None) -> Tensor:
@@ -144,6 +152,6 @@ class Objective:
     def _input(self, logprobs: Tensor) -> LossInput:
         batch, sampled = self._batch, self._batch.sampler_logprobs
         # Rounding depends on what else was being sampled. Left in the ratios, it would make runs unrepeatable.
-        sampled = torch.where((logprobs - sampled).abs() < _ROUNDING, logprobs.detach(), sampled)
+        sampled = torch.where(self._not_sampled | ((logprobs - sampled).abs() < _ROUNDING), logprobs.detach(), sampled)
         sizes = batch.episodes, self._config.max_tokens
         return LossInput(logprobs, sampled, batch.advantages, batch.episode, *sizes, *self._clip)
