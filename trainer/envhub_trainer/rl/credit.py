@@ -1,12 +1,16 @@
 """Credit assignment: from the scores of one task's rollouts to the data that the learner takes."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
+from operator import sub
 from typing import TypeAlias
 
-from envhub.sdk.trajectory import Tokens, Trajectory, rewards_differ
+from envhub.sdk.messages import Observation
+from envhub.sdk.trajectory import Call, Tokens, Trajectory, rewards_differ
 from envhub_trainer.config import TrainConfig
 from envhub_trainer.learning.datum import Datum
 
@@ -39,7 +43,49 @@ def episode_credit(group: Sequence[Rollout], scale: bool = True) -> list[Datum]:
     return [rollout.datum(advantage) for rollout, advantage in zip(group, advantages, strict=False) if rollout.calls]
 
 
+def turn_credit(group: Sequence[Rollout], scale: bool = True, apart: bool = False) -> list[Datum]:
+    """Give each turn its own advantage, or no data if all are 0. With `apart`, each turn is a Datum of its own."""
+    advantages = turn_advantages(group, scale)
+    if not any(map(any, advantages)):
+        return []
+    data = []
+    for rollout, own in zip(group, advantages, strict=True):
+        turns = zip(rollout.calls, own, strict=True)
+        data += [Datum.of([call], advantage) for call, advantage in turns] if apart else [rollout.datum(own)]
+    return data
+
+
+def turn_advantages(group: Sequence[Rollout], scale: bool = True) -> list[list[float]]:
+    """Compare the return from each turn on with those of the group's calls that saw the same observation, as in GiGPO.
+
+    A turn whose observation no other episode saw keeps its episode's advantage.
+    """
+    of_episodes = group_advantages([rollout.score for rollout in group], scale) or [0.0] * len(group)
+    advantages = [[advantage] * len(rollout.calls) for rollout, advantage in zip(group, of_episodes, strict=True)]
+    # A judge's score is not on the scale of the turns' rewards, so it counts as paid at the end.
+    is_rescored = any(rollout.trajectory and rollout.score != rollout.trajectory.reward for rollout in group)
+    visits: dict[Observation, dict[tuple[int, int], float]] = defaultdict(dict)
+    for episode, rollout in enumerate(group):
+        calls = _sampled_calls(rollout)
+        # Counted down from the score, because the penalty for an episode that is cut short may belong to no call.
+        returns = accumulate((0.0 if is_rescored else call.reward for call in calls), sub, initial=rollout.score)
+        for turn, (call, to_come) in enumerate(zip(calls, returns, strict=False)):
+            visits[call.observation][episode, turn] = to_come
+    for alike in visits.values():
+        if len({episode for episode, _ in alike}) > 1:
+            compared = group_advantages(list(alike.values()), scale) or [0.0] * len(alike)
+            for (episode, turn), advantage in zip(alike, compared, strict=True):
+                advantages[episode][turn] = advantage
+    return advantages
+
+
+def _sampled_calls(rollout: Rollout) -> list[Call]:
+    return [call for call in rollout.trajectory.calls if call.tokens] if rollout.trajectory else []
+
+
 def find_credit(config: TrainConfig) -> Credit:
+    if config.credit == "turn":  # A server takes one advantage for each Datum.
+        return partial(turn_credit, scale=config.scales_advantages, apart=bool(config.server))
     return config.credit if callable(config.credit) else partial(episode_credit, scale=config.scales_advantages)
 
 

@@ -44,9 +44,10 @@ class BonusController:
 class EntropyFloor:
     """Adds the spread bonus to a step's loss while its rollouts' entropy is under the floor."""
 
-    def __init__(self, config: TrainConfig, history: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, config: TrainConfig, history: Iterable[Mapping[str, Any]], explores: bool = True) -> None:
+        """A run that follows a teacher alone has no need to explore, and the bonus would only fight the teacher."""
         entropies = (metrics["exploration"] for metrics in history if "exploration" in metrics)
-        self._config, self._controller = config, BonusController(config.entropy_floor, entropies)
+        self._config, self._controller = config, BonusController(config.entropy_floor if explores else 0.0, entropies)
         self.metrics: dict[str, float] = {}
         """The latest step's."""
 

@@ -16,12 +16,17 @@ from envhub.hashing import derive_seed
 from envhub.hub.loading import Environment
 from envhub.parts.ranking import JudgeReport
 from envhub.rollout.plans import training_group, training_task
+from envhub.rollout.policy import Policy
+from envhub.rollout.runner import Episode
 from envhub.rollout.workers import Workers
+from envhub.sdk.trajectory import Trajectory
 from envhub.store.episodes import EpisodeRecord
 from envhub_trainer.backends.checkpoints import Position
 from envhub_trainer.config import TrainConfig
 from envhub_trainer.mixture import can_repeat
+from envhub_trainer.rl.credit import turn_advantages
 from envhub_trainer.rl.groups import RolloutGroup, rollout_metrics, score_group
+from envhub_trainer.rl.teachers.teacher import Teacher
 from envhub_trainer.run.run import Run
 
 _MOST_HALVINGS = 3
@@ -60,9 +65,9 @@ class _Started:
 
 
 class RolloutBuffer:
-    def __init__(self, run: Run[TrainConfig], env: Environment) -> None:
+    def __init__(self, run: Run[TrainConfig], env: Environment, teacher: Teacher | None = None) -> None:
         self._run, self._env, self._config, self._lag = run, env, run.config, run.backend.max_lag
-        config = run.config
+        config, self._teacher = run.config, teacher or Teacher()
         self._curriculum = Curriculum(env, config.seed, run.position.tasks_drawn, run.position.solved)
         self._metrics: dict[str, Any] = {}
         self._groups = Workers(config.concurrency)
@@ -92,6 +97,10 @@ class RolloutBuffer:
     def position(self, step: int) -> Position:
         return Position(step, self._curriculum.drawn, dict(self._curriculum.solved))
 
+    def play_group(self, policy: Policy, episodes: Sequence[Episode], stop: threading.Event) -> list[Trajectory]:
+        """Play one task's episodes, each on its own."""
+        return self._run.pool.run([(policy, episode) for episode in episodes], stop=stop)
+
     def close(self) -> None:
         for started in self._pending.values():
             started.stop.set()
@@ -113,11 +122,17 @@ class RolloutBuffer:
                 break
             if started := self._pending.pop(ended := self._ended.get(), None):
                 taken[started.number] = group = ended.result()
-                if group.has_signal:
+                if self._is_useful(group):
                     useful += 1
                     on_group()
         self._keep_under_way(ahead if step < config.steps else 0, step)
         return [taken[number] for number in sorted(taken)]
+
+    def _is_useful(self, group: RolloutGroup) -> bool:
+        """Tell whether a group gives data. Under a teacher or turn credit, equal scores may."""
+        if self._teacher.weight:
+            return any(trajectory.is_trainable for trajectory in group.trajectories)
+        return group.has_signal or (self._config.credit == "turn" and any(map(any, turn_advantages(group.rollouts))))
 
     def _drop_older_than(self, version: int) -> int:
         stale = [group for group, started in self._pending.items() if started.version < version]
@@ -137,5 +152,5 @@ class RolloutBuffer:
         config = self._config
         episodes = training_group(task, config.seed, started.version + 1, place, config.group_size)
         policy = self._run.backend.policy(config.temperature, config.max_tokens, lane=started.number)
-        trajectories = self._run.pool.run([(policy, episode) for episode in episodes], stop=started.stop)
+        trajectories = self.play_group(self._teacher.watching(policy), episodes, started.stop)
         return score_group(self._env, config, trajectories, self._scorers)
