@@ -66,7 +66,11 @@ def train(
     judge: Annotated[str | None, Option(metavar="MODEL[@URL]", help="Train on this model's ranking of groups.")] = None,
     judge_weight: Annotated[float | None, Option(help="Under 1, blend that with the environment's reward.")] = None,
     rubric: Annotated[str | None, Option(help="What the judge should look for.")] = None,
-    base_url: Annotated[str | None, Option(help="The judge's OpenAI-compatible endpoint.")] = None,
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL[@URL]", help="Learn from expert, a baseline or a model, on its own episodes.")
+    ] = None,
+    teacher_weight: Annotated[float | None, Option(help="Under 1, blend the teacher with the reward.")] = None,
+    base_url: Annotated[str | None, Option(help="The endpoint of the judge, or with none, of the teacher.")] = None,
     track: _Track = None,
     as_json: AsJson = False,
 ) -> None:
@@ -75,8 +79,12 @@ def train(
     from envhub_trainer.hardware.launch import leads
     from envhub_trainer.run.settings import flags_to_repeat
 
-    judging = {"model": judge, "rubric": rubric, "base_url": base_url}
+    teacher_url = base_url if teacher and not judge else None
+    judging = {"model": judge, "rubric": rubric, "base_url": None if teacher_url else base_url}
     flags = {
+        "teacher": teacher,
+        "teacher_weight": teacher_weight,
+        "teacher_endpoint": {"base_url": teacher_url} if teacher_url else None,
         "judge": {key: value for key, value in judging.items() if value is not None} or None,
         "judge_weight": judge_weight,
         "server": server,

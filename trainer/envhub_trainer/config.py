@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from envhub.errors import InputError, did_you_mean
 from envhub.hub.loading import Environment
@@ -18,6 +27,13 @@ from envhub.validation import plain_url
 LOSS_NAMES = ("grpo", "dapo", "dr_grpo", "gspo", "cispo")
 
 
+def _without_secret(name: str) -> str:
+    if url := split_model_url(name)[1]:
+        plain_url(url)
+    return name
+
+
+TeacherName = Annotated[str, Field(min_length=1), AfterValidator(_without_secret)]
 Part = TypeVar("Part", bound="ConfigPart")
 
 
@@ -151,6 +167,14 @@ IMITATION_SETTINGS = {name: name.removeprefix("warm_start_") for name in list(Wa
 """Their names in `train`, and in `sft`."""
 
 
+class TeacherConfig(ConfigPart):
+    """Who teaches on the student's own episodes, and how much that counts beside the reward."""
+
+    teacher: TeacherName | None = None
+    teacher_weight: float = Field(default=1.0, ge=0, le=1)
+    teacher_endpoint: EndpointConfig = EndpointConfig()
+
+
 class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     """What every kind of run has. Only the settings that are set override an environment's recommendations."""
 
@@ -192,7 +216,7 @@ class UpdateConfig(OptimizerConfig, LossConfig):
         return given if isinstance(given, str) else f"custom:{getattr(given, '__name__', type(given).__name__)}"
 
 
-class TrainConfig(WarmStartConfig, RolloutConfig, UpdateConfig, SamplingConfig, RunConfig):
+class TrainConfig(TeacherConfig, WarmStartConfig, RolloutConfig, UpdateConfig, SamplingConfig, RunConfig):
     """docs/training.md explains each setting."""
 
     method = "grpo"
@@ -222,8 +246,8 @@ class TrainConfig(WarmStartConfig, RolloutConfig, UpdateConfig, SamplingConfig, 
     @field_validator("credit")
     @classmethod
     def _known_credit(cls, credit: Any) -> Any:
-        if isinstance(credit, str) and credit != "episode":
-            raise ValueError("choose episode, or from Python give a function")
+        if isinstance(credit, str) and credit not in ("episode", "turn"):
+            raise ValueError("choose episode or turn, or from Python give a function")
         return credit
 
     @field_validator("server")
@@ -248,7 +272,7 @@ class SftConfig(EndpointConfig, RunConfig):
     method = command = "sft"
     fixed = (*RunConfig.fixed, "teacher", "data", "tasks", "rollouts", "min_reward", "epochs", "steps", "batch_size")
 
-    teacher: str | None = Field(default=None, min_length=1)
+    teacher: TeacherName | None = None
     tasks: int = Field(default=500, ge=1, le=1_000_000)
     rollouts: int = Field(default=1, ge=1, le=1024)
     min_reward: float | None = None
@@ -260,13 +284,6 @@ class SftConfig(EndpointConfig, RunConfig):
     batch_size: int = Field(default=8, ge=1, le=65_536)
     learning_rate: float = Field(default=5e-4, gt=0, le=1)
     max_grad_norm: float = Field(default=1.0, gt=0)
-
-    @field_validator("teacher")
-    @classmethod
-    def _no_secret(cls, name: str | None) -> str | None:
-        if url := split_model_url(name or "")[1]:
-            plain_url(url)
-        return name
 
     @field_validator("data")
     @classmethod

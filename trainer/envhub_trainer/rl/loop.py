@@ -16,6 +16,8 @@ from envhub_trainer.rl.early_stopping import EarlyStopping, diagnose_run
 from envhub_trainer.rl.entropy_floor import EntropyFloor
 from envhub_trainer.rl.groups import episode_records
 from envhub_trainer.rl.rollouts import RolloutBuffer
+from envhub_trainer.rl.teachers.choosing import find_teacher
+from envhub_trainer.rl.teachers.teacher import Teacher
 from envhub_trainer.rl.warm_start import WarmStart
 from envhub_trainer.run.result import TrainResult
 from envhub_trainer.run.run import Run, open_run
@@ -61,8 +63,8 @@ def _train(env: Sources, given: dict[str, Any], progress: bool, group: "ProcessG
         run.env.tasks.at("train", 0)
         if run.config.server:
             require_one_process("Training on a server")
-        warm_start = WarmStart(run, given)
-        with run.start(processes=group) as backend:
+        warm_start, teacher = WarmStart(run, given), find_teacher(run)
+        with run.start(teacher.facts, group) as backend, teacher.start():
             run.announce(run.config.steps, f"{run.config.groups} x {run.config.group_size} episodes")
             for warning in unused_settings(run.config, given, run.position.step):
                 run.warn(warning)
@@ -74,23 +76,28 @@ def _train(env: Sources, given: dict[str, Any], progress: bool, group: "ProcessG
                 if warm_start.is_due():
                     warm_start.take_step()
                     continue
-                with closing(RolloutBuffer(run, run.env)) as rollouts:
-                    grpo_loop(run, backend, rollouts, until=warm_start.is_due)
+                with closing(RolloutBuffer(run, run.env, teacher)) as rollouts:
+                    grpo_loop(run, backend, rollouts, teacher, until=warm_start.is_due)
             return _result(run)
 
 
-def grpo_loop(run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer, until: Callable[[], bool]) -> None:
+def grpo_loop(
+    run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer, teacher: Teacher, until: Callable[[], bool]
+) -> None:
     credit = find_credit(run.config)
-    entropy_floor, early_stopping = EntropyFloor(run.config, run.rl_history), EarlyStopping(run.config, run.rl_history)
+    entropy_floor = EntropyFloor(run.config, run.rl_history, explores=teacher.weight < 1)
+    early_stopping = EarlyStopping(run.config, run.rl_history)
     for step in run.remaining_steps():
         groups = rollouts.take(step)  # Draw tasks, play them, score them.
         data = [datum for group in groups if group.rollouts for datum in credit(group.rollouts)]
+        data = teacher.teach(groups, data)
         episodes = episode_records(groups, data)
         data, loss = entropy_floor.apply(groups, data)
         with run.learning():
             backend.set_optimizer(_optimizer_at(step, run))
             metrics = backend.forward_backward(data, loss) | backend.optim_step()
-            run.commit(rollouts.position(step), rollouts.metrics(episodes) | entropy_floor.metrics | metrics, episodes)
+            metrics = rollouts.metrics(episodes) | teacher.metrics | entropy_floor.metrics | metrics
+            run.commit(rollouts.position(step), metrics, episodes)
             backend.publish(step, keep=run.best_step)
         early_stopping.check(groups)
         if early_stopping.is_hopeless() and not until():

@@ -13,7 +13,7 @@ from rich.console import Console
 from envhub.rollout.summary import Summary
 from envhub.terminal import counted, printable
 
-_TROUBLES = ("errors", "truncated", "stale_groups", "too_long", "not_finite")
+_TROUBLES = ("errors", "truncated", "stale_groups", "too_long", "not_finite", "unlabelled")
 
 
 class Progress:
@@ -95,6 +95,8 @@ def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
     return [
         f"reward {metrics['reward']:+.2f}",
         f"entropy {metrics['entropy']:.2f}",
+        *([f"agrees {metrics['teacher_agreement']:.0%}"] if "teacher_agreement" in metrics else []),
+        *([f"teacher KL {metrics['teacher_kl']:.2f}"] if "teacher_kl" in metrics else []),
         *([f"bonus {metrics['spread_weight']:.2f}"] if metrics.get("spread_weight") else []),
         *(["last layer"] if metrics.get("natural_step") else []),
         f"groups {metrics['trained_groups']}/{metrics['groups']}",
