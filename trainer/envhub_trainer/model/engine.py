@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
 
 LAST_MATRICES = ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
@@ -37,6 +38,9 @@ class Engine:
         """Return float32 logits [nodes, vocabulary], before any scale or cap."""
         logits: Tensor = self._base.get_output_embeddings()(hidden).float()
         return logits
+
+    def take_new_factors(self, on_head: Factors | None) -> None:
+        """Learn that the layers hold another LoRA's tensors. A hook on the head's module adds `on_head`."""
 
     def shrink_base(self) -> None:
         """Free what memory it can, once nothing but this engine will run the model."""

@@ -25,6 +25,7 @@ from transformers.utils import logging as transformers_logging
 
 from envhub.errors import InputError, missing_extra, redact
 from envhub_trainer.hardware.devices import weight_dtype
+from envhub_trainer.model.guest_lora import GuestLora
 from envhub_trainer.model.lora_targets import default_targets
 from envhub_trainer.model.network import Network
 from envhub_trainer.model.precision import make_mixed
@@ -126,8 +127,14 @@ def save_adapter(network: Network, folder: Path) -> None:
 
 
 def load_adapter(network: Network, folder: Path) -> None:
-    """Give the network's LoRA the weights that are saved in `folder`."""
+    """Give the network's own LoRA the weights that are saved in `folder`, and run it."""
+    network.use_lora(None)
     set_peft_model_state_dict(network.model, load_file(folder / "adapter_model.safetensors"))
+
+
+def load_guest_adapter(network: Network, folder: Path) -> None:
+    """Run a saved adapter in place of the network's own LoRA, whose rank and layers it need not have."""
+    network.use_lora(GuestLora.read(folder, network.device))
 
 
 def with_adapter(model: Any, folder: Path | None) -> Network:

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +12,19 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from envhub.errors import InputError
 from envhub_trainer.model.attention import BLOCKS, Implementation, Unsupported
 from envhub_trainer.model.cpu.engine import CpuEngine, can_fuse
 from envhub_trainer.model.cuda.attention import FLASH, require_flash
 from envhub_trainer.model.engine import Engine
+from envhub_trainer.model.guest_lora import (
+    GuestLora,
+    factors_of,
+    head_name,
+    layers_with_lora,
+    set_factors,
+    switched_off,
+)
 from envhub_trainer.model.layout import Layout, upload
 from envhub_trainer.model.precision import product_dtype
 from envhub_trainer.model.probe import ANY_LAYER, ModelProbe, Reason, Rows, check_kernel, why_fails
@@ -59,6 +68,9 @@ class Network:
         """How it attends over trees. None for flat rows."""
         self.fallbacks: list[Reason] = []
         """Each faster path that it could not take, and why."""
+        self.guest: GuestLora | None = None
+        """The LoRA that runs in place of its own, if any."""
+        self._back_to_own = ExitStack()
         _avoid_cudnn_attention(self.device)
         if tree:
             self._switch_to_trees(fuse)
@@ -70,7 +82,30 @@ class Network:
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the LoRA's parameters."""
+        if self.guest:
+            return dict(self.guest.parameters)
         return {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+
+    def use_lora(self, guest: GuestLora | None) -> None:
+        """Run `guest` from now on, or with None its own LoRA again. Both keep their weights and their gradients."""
+        if guest is self.guest:
+            return
+        layers, head = layers_with_lora(self.base), head_name(self.base)
+        if guest and (unknown := guest.layers.keys() - {*layers, head}):
+            raise InputError(f"That adapter has a LoRA on {min(unknown)}, where this model takes none.")
+        with self.exclusive():
+            self._back_to_own.close()
+            self.guest, on_head = guest, guest.layers.get(head) if guest else None
+            if guest:
+                for name, module in layers.items():
+                    self._back_to_own.callback(set_factors, module, own := factors_of(module))
+                    set_factors(module, guest.layers.get(name) or switched_off(own))
+            if on_head:
+                hook = self.base.get_output_embeddings().register_forward_hook(
+                    lambda _, inputs, logits: on_head.added_to(logits, inputs[0])
+                )
+                self._back_to_own.callback(hook.remove)
+            self.engine.take_new_factors(on_head)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

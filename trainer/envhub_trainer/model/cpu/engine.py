@@ -14,6 +14,7 @@ from envhub_trainer.model.cpu.layer import Layer, Rotation
 from envhub_trainer.model.cpu.product import product
 from envhub_trainer.model.cpu.projection import MergedProjection, MixedProjection
 from envhub_trainer.model.engine import Engine
+from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
 from envhub_trainer.model.precision import is_mixed
 
@@ -42,10 +43,16 @@ class CpuEngine(Engine):
         projection = MixedProjection if is_mixed(base) else MergedProjection
         self._layers = [Layer(module, projection) for module in self._model.layers]
         self._projections = [part for layer in self._layers for part in layer.projections]
-        self._factors = [factor for projection in self._projections for factor in projection.factors]
-        self._merged: Hashable = None
         self._merging = threading.Lock()
         self._spare: Tensor | None = None
+        self.take_new_factors(None)
+
+    def take_new_factors(self, on_head: Factors | None) -> None:
+        for projection in self._projections:
+            projection.take_new_factors()
+        self._factors = [factor for projection in self._projections for factor in projection.factors]
+        self._on_head = on_head
+        self._merged: Hashable = None
 
     def shrink_base(self) -> None:
         """Hold the base's layers in bfloat16 where that loses nothing. The model's own forward pass then fails."""
@@ -61,7 +68,7 @@ class CpuEngine(Engine):
         return torch.empty(len(self._layers), -(-nodes // _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._layers[0].width)
 
     def hidden(self, layout: Layout) -> Tensor:
-        if torch.is_grad_enabled() and self._factors:
+        if torch.is_grad_enabled() and any(factor.requires_grad for factor in self._factors):
             state = _Differentiable.apply(self, layout, *self._factors)  # type: ignore[no-untyped-call]
         else:
             with torch.no_grad():
@@ -73,7 +80,8 @@ class CpuEngine(Engine):
         head = self._base.get_output_embeddings()
         if torch.is_grad_enabled() or head.bias is not None:
             return super().head(hidden)
-        return product(hidden, head.weight, hidden.new_empty((len(hidden), len(head.weight))))
+        logits = product(hidden, head.weight, hidden.new_empty((len(hidden), len(head.weight))))
+        return self._on_head.added_to(logits, hidden) if self._on_head else logits
 
     @contextmanager
     def last_layer_only(self) -> Iterator[list[Tensor]]:

@@ -2,29 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from envhub_trainer.model.cpu.product import product
+from envhub_trainer.model.guest_lora import factors_of
 from envhub_trainer.model.precision import half_product
-
-
-@dataclass(frozen=True)
-class _Lora:
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
-    scale: float
 
 
 class Projection(ABC):
     def __init__(self, modules: Sequence[Any]) -> None:
         self._bases = [getattr(module, "base_layer", module) for module in modules]
-        self._loras = [_lora_of(module) for module in modules if hasattr(module, "base_layer")]
+        self._adapted = [module for module in modules if hasattr(module, "base_layer")]
         self.widths = [base.out_features for base in self._bases]
         self._bias = None if self._bases[0].bias is None else torch.cat([base.bias for base in self._bases])
+        self.take_new_factors()
+
+    def take_new_factors(self) -> None:
+        self._loras = [factors_of(module) for module in self._adapted]
         self.factors = [factor for lora in self._loras for factor in (lora.down, lora.up)]
 
     @abstractmethod
@@ -109,8 +106,3 @@ class MixedProjection(Projection):
             down, up = self._lora
             result.addmm_(gradient @ up, down)
         return result
-
-
-def _lora_of(module: Any) -> _Lora:
-    [name] = module.active_adapters
-    return _Lora(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
