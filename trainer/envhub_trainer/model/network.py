@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from envhub.errors import InputError
+from envhub_trainer.hardware.threads import fit_threads
 from envhub_trainer.model.attention import BLOCKS, Implementation, Unsupported
 from envhub_trainer.model.cpu.engine import CpuEngine, can_fuse
 from envhub_trainer.model.cuda.attention import FLASH, require_flash
@@ -166,6 +167,7 @@ class Network:
 
     def hidden(self, layout: Layout) -> Tensor:
         """Return the last hidden state [nodes, width] of each of the layout's nodes."""
+        fit_threads()
         return self.engine.hidden(layout)
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -192,6 +194,7 @@ class Network:
         return Output(self.hidden(Layout(tree, branches, self.device))[nodes], rows, nodes, self.head, host_rows)
 
     def _flat_logits(self, sequence: tuple[int, ...], nodes: Tensor) -> Tensor:
+        fit_threads()
         ids = upload([sequence], self.device)
         logits: Tensor = self.base(input_ids=ids, logits_to_keep=nodes, use_cache=False).logits[0]
         return logits if len(logits) == len(nodes) else logits[nodes]
