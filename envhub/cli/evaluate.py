@@ -45,6 +45,13 @@ def evaluate(
     fresh: Annotated[bool, Option("--fresh", help="Start anew, and do not resume an interrupted evaluation.")] = False,
     env_timeout: EnvTimeoutOption = 600.0,
     as_json: AsJson = False,
+    constrain: Annotated[
+        bool | None, Option(help="Hold a model to the grammar of each observation. By default, as it trained.")
+    ] = None,
+    compact: Annotated[
+        bool | None, Option(help="Leave out the prompt that a model trained without. By default, as it trained.")
+    ] = None,
+    timed: Annotated[int, Option(help="Episodes that are played alone, to give the latency.")] = 5,
 ) -> None:
     """Score models on the same held-out tasks."""
     from envhub.evaluation.evaluate import evaluate as run
@@ -62,6 +69,9 @@ def evaluate(
             max_tokens=max_tokens,
             template=assignments(template, "--template"),
             extra=assignments(extra, "--extra"),
+            constrain=constrain,
+            compact=compact,
+            timed=timed,
             base_url=base_url,
             api_key_env=api_key_env,
             api=api,
@@ -96,7 +106,7 @@ def _price(text: str) -> tuple[str, list[str]]:
 
 
 def _print_results(results: list["Result"]) -> None:
-    from envhub.evaluation.tables import dollars, duration, interval, number, tokens
+    from envhub.evaluation.tables import RUNNING_COSTS, interval, number, running_costs, tokens
 
     exam, repeated = results[0].exam, results[0].rollouts > 1
     tasks = counted(exam.tasks, f"{exam.split} task")
@@ -106,7 +116,7 @@ def _print_results(results: list["Result"]) -> None:
     rest = [name for name in metrics if name not in lead]
     rows = [
         [
-            *(one.model, number(one.reward), interval(one.ci95)),
+            *(one.label, number(one.reward), interval(one.ci95)),
             *(cell for name in lead for cell in (number(one.metrics.get(name)), interval(one.scores.success_ci95))),
             *(number(one.metrics.get(name)) for name in rest),
         ]
@@ -117,18 +127,18 @@ def _print_results(results: list["Result"]) -> None:
     say()
     rows = [
         [
-            *(one.model, number(one.scores.turns, 1), tokens(one), duration(one.scores.latency_p50)),
-            *(dollars(one.scores.cost_per_1000), str(one.scores.errors), str(one.scores.truncated), one.id),
+            *(one.label, number(one.scores.turns, 1), tokens(one), *running_costs(one)),
+            *(str(one.scores.errors), str(one.scores.truncated), one.id),
         ]
         for one in results
     ]
-    print_table(["model", "turns", "tokens", "latency", "cost/1k", "errors", "cut", "id"], rows, numbers_from=1)
+    print_table(["model", "turns", "tokens", *RUNNING_COSTS, "errors", "cut", "id"], rows, numbers_from=1)
     if repeated:
         say()
         k = results[0].rollouts
         rows = [
             [
-                *(one.model, number(one.scores.pass_at.get(1)), number(one.scores.pass_at.get(k))),
+                *(one.label, number(one.scores.pass_at.get(1)), number(one.scores.pass_at.get(k))),
                 *(number(one.scores.pass_all.get(k)), _learnable(one.scores.learnable)),
             ]
             for one in results

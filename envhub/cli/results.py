@@ -42,7 +42,7 @@ def list_all(as_json: AsJson = False) -> None:
     if as_json:
         print_json({"results": [one.to_json() for one in found]})
     elif found:
-        rows = ([one.id, one.exam.name, one.model, number(one.reward), status(one), when(one.created)] for one in found)
+        rows = ([one.id, one.exam.name, one.label, number(one.reward), status(one), when(one.created)] for one in found)
         print_table(["id", "env", "model", "reward", "status", "started"], rows)
     else:
         say("No results yet. `envhub eval` makes them.")
@@ -69,7 +69,7 @@ def show(
         print_json(found.to_json() | {"failed": len(failures)} | lists)
         return
     limit, errors = 10 if limit is None else limit, found.scores.errors
-    say(f"{found.model} on {found.exam.name}: reward {number(found.reward)} (95%: {interval(found.ci95)})")
+    say(f"{found.label} on {found.exam.name}: reward {number(found.reward)} (95%: {interval(found.ci95)})")
     say(f"Did not pass: {len(failures)} of {found.scores.episodes - errors}. An episode passes if {pass_mark(found)}.")
     if errors:
         say(f"Errors, which have no score: {errors}. `envhub ui` shows them.")
@@ -121,7 +121,7 @@ def import_files(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]
             imported.append(result.to_json())
             if not as_json:
                 done = "Imported" if new else "Already here:"
-                say(f"{done} {result.model} on {result.exam.env}. Replay it with: envhub verify {result.id}")
+                say(f"{done} {result.label} on {result.exam.env}. Replay it with: envhub verify {result.id}")
     if as_json:
         print_json({"results": imported})
 

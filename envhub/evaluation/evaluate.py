@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from envhub.errors import InputError, did_you_mean
 from envhub.evaluation import results
@@ -16,7 +16,7 @@ from envhub.evaluation.fingerprint import describe_exam
 from envhub.evaluation.leaderboard import Comparison, compare
 from envhub.evaluation.players import CONCURRENCY, ModelLike, ResolvedPlayer, open_policy, resolve_player
 from envhub.evaluation.records import MAX_EPISODES, Exam, Result, ResultHeader
-from envhub.evaluation.scoring import EpisodeStats, cost, given_price, score
+from envhub.evaluation.scoring import EpisodeStats, cost, given_price, is_timed, score
 from envhub.evaluation.settings import EvalSettings
 from envhub.hashing import digest
 from envhub.hub.loading import Environment, EnvSource, environment
@@ -32,6 +32,9 @@ from envhub.store.locks import claim as claim_lock
 from envhub.terminal import counted
 from envhub.validation import validate
 from envhub.version import __version__
+
+Place: TypeAlias = tuple[int, int]
+"""An episode's task, by its number, and its rollout."""
 
 _FAILURES_IN_A_ROW = 32
 _FREE_EPISODES_PER_COMMIT = 200
@@ -117,12 +120,15 @@ class _ModelEvaluation:
         # A function's name says too little of what it does, so its episodes are never resumed.
         nonce = secrets.token_hex(8) if self.resolved.function else None
         key = digest([self.exam.fingerprint, player.model_dump(mode="json"), settings.rollouts, nonce])[:32]
-        identity = {"id": secrets.token_hex(6), "created": time.time(), "envhub": __version__}
+        identity: dict[str, Any] = {"id": secrets.token_hex(6), "created": time.time(), "envhub": __version__}
         identity["path"] = self.env.reference if self.env.reference != self.env.name else None
-        new = ResultHeader(**identity, exam=self.exam, player=player, rollouts=settings.rollouts)  # type: ignore[arg-type]
+        timed = min(settings.timed, self.exam.tasks)
+        new = ResultHeader(**identity, exam=self.exam, player=player, rollouts=settings.rollouts, timed=timed)
         with claim_lock(f"eval+{key}", f"Another process is evaluating {player.name} on this test. Let it finish."):
             header = results.begin(self.store, new, key, settings.fresh)
-            refused = results.refused_before(self.store, header.id)
+            earlier = results.earlier_scores(self.store, header.id)
+            refused = set(earlier.refused_parameters if earlier else ())  # This attempt may not meet them again.
+            speed = earlier.model_dump(include={"throughput", "concurrency"}) if earlier else {}
             results.drop_failures(self.store, header.id)
             episode_stats = {
                 (record.group, record.rollout): EpisodeStats.of(record)
@@ -134,48 +140,72 @@ class _ModelEvaluation:
             if len(episode_stats) < self.exam.tasks * header.rollouts:
                 try:
                     with open_policy(self.resolved, header.id, settings, refused) as policy:
-                        self._play(header, policy, episode_stats)
+                        measured = self._play(header, policy, episode_stats)
                 except KeyboardInterrupt as interrupt:
                     interrupt.add_note("What was played is saved. The same command resumes it.")
                     raise
+                if header is new:  # What is left of a resumed one may be too little, or have its replies saved.
+                    speed = measured
             scores, task_rewards = score(header, list(episode_stats.values()))
-            extras = cost(player, list(episode_stats.values()), settings.prices) | {
-                "refused_parameters": tuple(sorted(refused))
-            }
+            extras = cost(player, list(episode_stats.values()), settings.prices) | speed
+            extras["refused_parameters"] = tuple(sorted(refused))
             result = Result(**dict(header), scores=scores.model_copy(update=extras), task_rewards=task_rewards)
             results.finish(self.store, result)
             return result
 
-    def _play(self, header: ResultHeader, policy: Policy, episode_stats: dict[tuple[int, int], EpisodeStats]) -> None:
-        exam, kind = self.exam, header.player.kind
-        plan = held_out_episodes(self.env.tasks, exam.split, exam.tasks, exam.seed, header.rollouts)
-        places = [place for index in range(len(plan)) if (place := divmod(index, header.rollouts)) not in episode_stats]
-        recording = Recording(declared=exam.judges)
-        todo = [replace(plan[group * header.rollouts + rollout], recording=recording) for group, rollout in places]
-        concurrency = self.settings.concurrency or CONCURRENCY["endpoint" if exam.judges else kind]
-        per_commit = _FREE_EPISODES_PER_COMMIT if kind == "scripted" and exam.replay == "exact" else 1
+    def _play(self, header: ResultHeader, policy: Policy, episode_stats: dict[Place, EpisodeStats]) -> dict[str, Any]:
+        """Play and store the episodes that are missing. Return the fields of Scores that give the throughput."""
+        exam, player = self.exam, header.player
+        planned = exam.tasks * header.rollouts
+        missing = [place for index in range(planned) if (place := divmod(index, header.rollouts)) not in episode_stats]
+        concurrency = self.settings.concurrency or CONCURRENCY["endpoint" if exam.judges else player.kind]
+        per_commit = _FREE_EPISODES_PER_COMMIT if player.kind == "scripted" and exam.replay == "exact" else 1
         unsaved: list[EpisodeRecord] = []
+        speed: dict[str, Any] = {}
         first_error, in_a_row = None, 0
         with (
-            episode_counter(
-                f"{header.player.name} on {exam.env}", len(episode_stats), len(plan), self.progress
-            ) as advance,
-            closing(stream_episodes(self.env.make, policy, todo, concurrency, self.settings.env_timeout)) as stream,
+            episode_counter(f"{player.name} on {exam.env}", len(episode_stats), planned, self.progress) as advance,
+            closing(self._stream(header, policy, missing, concurrency, speed)) as stream,
         ):
-            for index, trajectory in stream:
-                unsaved.append(EpisodeRecord(trajectory, *places[index]))
-                episode_stats[places[index]] = EpisodeStats.of(unsaved[-1])
+            for record in stream:
+                unsaved.append(record)
+                episode_stats[record.group, record.rollout] = EpisodeStats.of(record)
                 if len(unsaved) >= per_commit:
                     results.add(self.store, header.id, unsaved)
                     unsaved = []
                 advance()
-                first_error, in_a_row = first_error or trajectory.error, in_a_row + 1 if trajectory.error else 0
+                error = record.trajectory.error
+                first_error, in_a_row = first_error or error, in_a_row + 1 if error else 0
                 if in_a_row >= _FAILURES_IN_A_ROW:
-                    log.warning("Giving up on %s: %d episodes in a row failed.", header.player.name, in_a_row)
+                    log.warning("Giving up on %s: %d episodes in a row failed.", player.name, in_a_row)
                     break
         results.add(self.store, header.id, unsaved)
         if first_error:
-            log.warning("Episodes of %s failed, and are counted apart. The first: %s", header.player.name, first_error)
+            log.warning("Episodes of %s failed, and are counted apart. The first: %s", player.name, first_error)
+        return speed
+
+    def _stream(
+        self, header: ResultHeader, policy: Policy, places: list[Place], concurrency: int, speed: dict[str, Any]
+    ) -> Generator[EpisodeRecord, None, None]:
+        """Play the timed episodes one by one, and then the others together, whose throughput goes into `speed`."""
+        exam, recording = self.exam, Recording(declared=self.exam.judges)
+        plan = held_out_episodes(self.env.tasks, exam.split, exam.tasks, exam.seed, header.rollouts)
+
+        def played(part: list[Place], at_once: int) -> Generator[EpisodeRecord, None, None]:
+            todo = (replace(plan[group * header.rollouts + rollout], recording=recording) for group, rollout in part)
+            with closing(stream_episodes(self.env.make, policy, todo, at_once, self.settings.env_timeout)) as stream:
+                for index, trajectory in stream:
+                    yield EpisodeRecord(trajectory, *part[index])
+
+        yield from played([place for place in places if is_timed(header, *place)], 1)
+        others = [place for place in places if not is_timed(header, *place)]
+        started, sound = time.perf_counter(), 0
+        with closing(played(others, concurrency)) as stream:
+            for record in stream:
+                sound += record.trajectory.error is None
+                yield record
+        if sound:
+            speed.update(throughput=sound / (time.perf_counter() - started), concurrency=min(concurrency, len(others)))
 
 
 def play(

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from envhub.evaluation.records import Exam, Player, Result
+from envhub.evaluation.records import AIDS, Exam, Player, Result
 from envhub.hashing import digest
 from envhub.statistics import clear_wins, paired_difference
-from envhub.terminal import counted
+from envhub.terminal import counted, labelled
 
 REPLAY_LIMIT = (
     "A replay proves that the actions earn the rewards. It cannot prove which model chose the actions, what they cost "
@@ -44,7 +44,7 @@ def compare(first: Result, second: Result) -> Comparison | None:
 class BoardRow:
     result: Result
     label: str
-    """The model's name, with its sampling settings or endpoint if another row has that name too."""
+    """The model's name, with its aids, and its sampling settings or endpoint if another row has that name too."""
     rank: tuple[int, int] | None
     """The best and the worst place that the data allows. None if it is not ranked, and `status` says why."""
     tied_with: tuple[str, ...]
@@ -163,15 +163,17 @@ def traits(player: Player) -> dict[str, Any]:
 
 
 def labels(players: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    """Label each name with those of its traits on which the players of that name disagree."""
+    """Label each name with its aids, and with those of its traits on which the players of that name disagree."""
     namesakes: dict[str, list[Mapping[str, Any]]] = {}
     for name, own in players:
         namesakes.setdefault(name, []).append(own)
     disputed = {name: disagreements(group) for name, group in namesakes.items()}
-    notes = (
-        ", ".join(f"{key} {own[key]}" for key in disputed[name] if own.get(key) is not None) for name, own in players
-    )
-    return [f"{name} ({note})" if note else name for (name, _), note in zip(players, notes, strict=True)]
+
+    def notes(name: str, own: Mapping[str, Any]) -> list[str]:
+        aids = [word for setting, word in AIDS.items() if own.get(setting)]
+        return aids + [f"{key} {own[key]}" for key in disputed[name] if key not in AIDS and own.get(key) is not None]
+
+    return [labelled(name, notes(name, own)) for name, own in players]
 
 
 def disagreements(records: Sequence[Mapping[str, Any]]) -> list[str]:

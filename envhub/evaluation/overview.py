@@ -48,15 +48,16 @@ def overview(boards: Sequence[Board]) -> Overview:
 
 def _cells(board: Board) -> list[Cell]:
     ranked = [row for row in board.rows if row.rank]
-    # Only at the same temperature: otherwise sampling, and not training, could be the cause.
-    bases = {(row.result.model, _temperature(row)): row.result for row in reversed(ranked)}
-    paired = ((row, bases.get((row.result.player.base or "", _temperature(row)))) for row in ranked)
+    # Only at the same temperature and under the same grammar: otherwise those, and not training, could be the cause.
+    bases = {(row.result.model, _drawing(row)): row.result for row in reversed(ranked)}
+    paired = ((row, bases.get((row.result.player.base or "", _drawing(row)))) for row in ranked)
     return [Cell(row, compare(row.result, base) if base else None) for row, base in paired]
 
 
-def _temperature(row: BoardRow) -> object:
-    value = row.result.player.sampling.get("temperature")
-    return value if isinstance(value, int | float) else str(value)
+def _drawing(row: BoardRow) -> tuple[object, bool]:
+    sampling = row.result.player.sampling
+    temperature = sampling.get("temperature")
+    return temperature if isinstance(temperature, int | float) else str(temperature), bool(sampling.get("constrain"))
 
 
 def _identity(player: Player, kept: set[str]) -> tuple[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from envhub.errors import EnvhubError, InfrastructureError, InputError, describe
+from envhub.evaluation.aids import aids_of
 from envhub.evaluation.records import Player
 from envhub.evaluation.settings import EvalSettings
 from envhub.files import read_text
@@ -61,10 +62,13 @@ def resolve_player(
         return _checkpoint(name, env, settings, store)
     name, own_url = split_model_url(name)
     if url := plain_url(own_url) if own_url else settings.base_url:
+        if settings.compact:
+            raise InputError(f"compact is for local models. {name} is at an endpoint, which gets the whole prompt.")
         sampling = _sampling(settings, {}) | ({"extra": settings.extra} if settings.extra else {})
         sampling |= {"api": settings.api} if settings.api != "auto" else {}
+        sampling |= {"constrain": True} if settings.constrain else {}
         return ResolvedPlayer(Player(name=name, kind="endpoint", endpoint=url, sampling=sampling))
-    return _local(name, _sampling(settings, {"max_tokens": _LOCAL_MAX_TOKENS, **env.recommended}))
+    return _local(name, env, settings, store)
 
 
 def _sampling(settings: EvalSettings, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -82,19 +86,22 @@ def _checkpoint(reference: str, env: Environment, settings: EvalSettings, store:
     defaults, context = dict(run.config), run.config.get("max_context")
     if run.env != env.name:  # A limit made for another task would cut its replies, and pass for forgetting.
         defaults["max_tokens"] = max(defaults["max_tokens"], env.recommended.get("max_tokens", _LOCAL_MAX_TOKENS))
+    aids = aids_of(reference, folder, settings, store)
     player = Player(
         name=f"run:{run.name}@{step}",
         kind="local",
         base=run.model,
         trained_on=run.env,
         weights=_stamp(folder),
-        sampling=_sampling(settings, defaults) | ({"max_context": context} if context else {}),
+        sampling=_sampling(settings, defaults) | ({"max_context": context} if context else {}) | aids,
     )
     return ResolvedPlayer(player, adapter=folder)
 
 
-def _local(name: str, sampling: dict[str, Any]) -> ResolvedPlayer:
+def _local(name: str, env: Environment, settings: EvalSettings, store: Store) -> ResolvedPlayer:
     folder = Path(name).expanduser()
+    sampling = _sampling(settings, {"max_tokens": _LOCAL_MAX_TOKENS, **env.recommended})
+    sampling |= aids_of(name, folder, settings, store)
     if not folder.is_dir():
         return ResolvedPlayer(Player(name=name, kind="local", sampling=sampling))
     folder, base = folder.resolve(), None

@@ -12,6 +12,8 @@ from envhub.terminal import labelled
 MAX_EPISODES = 1_000_000
 MOST_FAILURES = 0.05
 """A result with a larger share of failed episodes is incomplete, and is not ranked."""
+AIDS = {"constrain": "constrained", "compact": "compact"}
+"""The sampling settings that change what a model sees or may say, each with its word."""
 
 
 class _Frozen(BaseModel):
@@ -62,6 +64,12 @@ class Player(_Frozen):
     weights: Text | None = None
     """Tells one folder's or checkpoint's contents from another's."""
     sampling: dict[str, Any] = {}
+    """How its replies were drawn. It has `constrain` and `compact` only where they are on."""
+
+    @property
+    def aids(self) -> tuple[str, ...]:
+        """The words that stand beside its name wherever its score does."""
+        return tuple(word for setting, word in AIDS.items() if self.sampling.get(setting))
 
 
 class ResultHeader(_Frozen):
@@ -75,6 +83,8 @@ class ResultHeader(_Frozen):
     rollouts: int = Field(ge=1, le=1024)
     path: str | None = None
     """Where the environment was, if it was named by its path. Never exported or imported: `verify` runs it."""
+    timed: int = Field(default=0, ge=0, le=MAX_EPISODES)
+    """The first rollouts of this many tasks are played alone, and give the latency."""
 
 
 class Scores(_Frozen):
@@ -101,9 +111,13 @@ class Scores(_Frozen):
     """Episodes that the token means and the cost leave out."""
     latency_p50: float | None
     latency_p95: float | None
+    """Both are over the timed episodes. With none timed they are over all, and count queueing."""
     cost_per_1000: float | None = None
     price_source: Text | None = None
     refused_parameters: tuple[Text, ...] = ()
+    throughput: float | None = Field(default=None, ge=0)
+    """Episodes a second, with up to `concurrency` at once."""
+    concurrency: int | None = Field(default=None, ge=1)
 
 
 class Result(ResultHeader):
@@ -134,10 +148,28 @@ class Result(ResultHeader):
     def metrics(self) -> dict[str, float]:
         return self.scores.metrics
 
+    @property
+    def label(self) -> str:
+        return labelled(self.model, self.player.aids)
+
+    @property
+    def latency(self) -> float | None:
+        """The median seconds that the model takes for an episode that is played alone. None if none was."""
+        return self.scores.latency_p50 if self.timed else None
+
+    @property
+    def request_tokens(self) -> tuple[float, float] | None:
+        """The mean input and output tokens of one request. None unless every episode reported them."""
+        scores = self.scores
+        if scores.without_usage or not scores.turns or scores.input_tokens is None or scores.output_tokens is None:
+            return None
+        return scores.input_tokens / scores.turns, scores.output_tokens / scores.turns
+
     def to_json(self) -> dict[str, Any]:
         """The flat form that `--json` prints."""
         exam = self.exam
         names = {"id": self.id, "model": self.model, "env": exam.env, "fingerprint": exam.fingerprint}
-        kept = {"rollouts", "created", "imported", "reference", "verified", "player", "exam"}
-        rest = self.model_dump(mode="json", include=kept)
+        kept = {"rollouts", "created", "imported", "reference", "verified", "player", "exam", "timed"}
+        rest = self.model_dump(mode="json", include=kept) | {"latency": self.latency}
+        rest["request_input_tokens"], rest["request_output_tokens"] = self.request_tokens or (None, None)
         return names | {"replay": exam.replay, "labels": exam.labels} | self.scores.model_dump(mode="json") | rest

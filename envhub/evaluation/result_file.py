@@ -16,8 +16,8 @@ from envhub.store.episodes import EpisodeRecord
 from envhub.store.trajectories import SavedTrajectory, dump_trajectory, load_trajectory
 from envhub.validation import validate
 
-KIND, FORMAT = "envhub-result", 2
-"""Format 1 has no explanations."""
+KIND, FORMAT = "envhub-result", 3
+"""Format 2 has no timed episodes, throughput or choices. Format 1 has no explanations either."""
 MAX_FILE_BYTES = 512 << 20
 
 
@@ -67,7 +67,7 @@ def parse(text: str, path: Path) -> ResultFile:
     found, episodes = document.pop("format", None), document.pop("episodes", None)
     if isinstance(found, int) and found > FORMAT:
         raise newer_format(path, found, FORMAT)
-    if found not in (1, FORMAT) or not isinstance(episodes, list):
+    if found not in range(1, FORMAT + 1) or not isinstance(episodes, list):
         raise InputError(f"{path} lacks its format number or its list of episodes.")
     head = validate(_FileHead, document, str(path))
     played = [_load_episode(episode, f"{path}, episode {number}") for number, episode in enumerate(episodes, 1)]

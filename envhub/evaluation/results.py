@@ -54,10 +54,10 @@ def begin(store: Store, header: ResultHeader, resume_key: str, fresh: bool) -> R
     return header
 
 
-def refused_before(store: Store, result: str) -> set[str]:
-    """What its endpoint would not take in an earlier attempt, which the next one may not meet again."""
+def earlier_scores(store: Store, result: str) -> Scores | None:
+    """Return the scores of an earlier attempt at a result that is resumed, if that attempt got so far."""
     rows = store.query("SELECT scores FROM results WHERE id = ? AND scores NOT NULL", result)
-    return {name for row in rows for name in Scores.model_validate_json(row["scores"]).refused_parameters}
+    return Scores.model_validate_json(rows[0]["scores"]) if rows else None
 
 
 def drop_failures(store: Store, result: str) -> None:

@@ -32,6 +32,7 @@ class EpisodeStats:
     turns: int
     seconds: float
     usage: tuple[Usage, ...] | None
+    rollout: int
 
     @classmethod
     def of(cls, record: EpisodeRecord) -> "EpisodeStats":
@@ -39,7 +40,8 @@ class EpisodeStats:
         usage = tuple(call.usage for call in calls if call.usage)
         scored = episode.error, episode.truncated, episode.reward, episode.rewards, episode.metrics
         seconds = sum(call.seconds for call in calls)
-        return cls(record.group, *scored, len(calls), seconds, usage if len(usage) == len(calls) else None)
+        known = usage if len(usage) == len(calls) else None
+        return cls(record.group, *scored, len(calls), seconds, known, record.rollout)
 
 
 def score(header: ResultHeader, episode_stats: Sequence[EpisodeStats]) -> tuple[Scores, list[float | None]]:
@@ -55,7 +57,8 @@ def score(header: ResultHeader, episode_stats: Sequence[EpisodeStats]) -> tuple[
     sizes = sorted({2**power for power in range(header.rollouts.bit_length())} | {header.rollouts})
     enough = {k: rows for k in sizes if (rows := [row for row in passes if row[1] >= k])}
     usages = [episode.usage for episode in sound if episode.usage is not None]
-    latency = np.percentile([episode.seconds for episode in sound], [50, 95]).tolist() if sound else [None, None]
+    waits = [one.seconds for one in sound if not header.timed or is_timed(header, one.group, one.rollout)]
+    latency = np.percentile(waits, [50, 95]).tolist() if waits else [None, None]
     scores = Scores(
         episodes=len(episode_stats),
         errors=len(episode_stats) - len(sound),
@@ -78,6 +81,11 @@ def score(header: ResultHeader, episode_stats: Sequence[EpisodeStats]) -> tuple[
         latency_p95=latency[1],
     )
     return scores, [_mean(episode.reward for episode in by_task.get(task, ())) for task in range(exam.tasks)]
+
+
+def is_timed(header: ResultHeader, group: int, rollout: int) -> bool:
+    """Say whether an episode is played alone. No two of those share a task, which a server's cache would reward."""
+    return group < header.timed and rollout == 0
 
 
 def passed(episode: Scored, exam: Exam) -> bool:

@@ -31,8 +31,11 @@ class EvalSettings(EndpointConfig):
     max_tokens: int | None = Field(default=None, ge=1)
     template: dict[str, JsonValue] = Field(default={})
     extra: dict[str, JsonValue] = Field(default={})
+    constrain: bool | None = None
+    compact: bool | None = None
 
     concurrency: int | None = Field(default=None, ge=1, le=4096)
+    timed: int = Field(default=5, ge=0, le=MAX_EPISODES)
     env_timeout: EnvTimeout = DEFAULT_ENV_TIMEOUT
     retries: int = Field(default=8, ge=0, le=100)
     prices: dict[str, tuple[_Price, _Price]] = Field(default={})

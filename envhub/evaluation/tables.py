@@ -10,16 +10,18 @@ from typing import Any
 
 from envhub.evaluation.leaderboard import REPLAY_LIMIT, Board, BoardRow, Comparison
 from envhub.evaluation.overview import Cell, overview
-from envhub.evaluation.records import Result
+from envhub.evaluation.records import AIDS, Result
 
 FORMAT = 1
+RUNNING_COSTS = ("latency", "throughput", "tokens/request", "cost/1k")
 _SCORE_COLUMNS = (
     *("env", "fingerprint", "rank", "worst_rank", "model", "reward", "ci95_low", "ci95_high", "episodes", "errors"),
     *("turns", "input_tokens", "output_tokens", "latency_p50", "cost_per_1000", "replay", "status", "id", "labels"),
 )
 _SETTING_COLUMNS = (
     *("temperature", "sampling", "endpoint", "weights", "rollouts"),
-    *("settings", "split", "tasks", "seed", "outdated"),
+    *("settings", "split", "tasks", "seed", "outdated", "constrain", "compact"),
+    *("timed", "throughput", "concurrency", "request_input_tokens", "request_output_tokens"),
 )
 
 
@@ -44,6 +46,13 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms" if seconds >= 0.001 else "<1 ms"
 
 
+def rate(per_second: float | None) -> str:
+    if per_second is None:
+        return "-"
+    count, unit = (per_second, "s") if per_second >= 1 else (60 * per_second, "min")
+    return f"{count:,.0f}/{unit}" if count >= 10 else f"{count:.2g}/{unit}"
+
+
 def dollars(amount: float | None) -> str:
     return "-" if amount is None else f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
 
@@ -53,17 +62,27 @@ def tokens(result: Result) -> str:
     return "-" if scores.input_tokens is None else f"{scores.input_tokens:.0f} + {number(scores.output_tokens, 0)}"
 
 
+def request_tokens(result: Result) -> str:
+    return "{:.0f} + {:.0f}".format(*result.request_tokens) if result.request_tokens else "-"
+
+
+def running_costs(result: Result) -> list[str]:
+    """Return the cells under RUNNING_COSTS."""
+    scores = result.scores
+    return [duration(result.latency), rate(scores.throughput), request_tokens(result), dollars(scores.cost_per_1000)]
+
+
 def change(pair: Comparison) -> str:
     verdict = "no clear change" if pair.tied else "gained" if pair.difference > 0 else "lost"
     return f"{pair.difference:+.3f}, {verdict}"
 
 
 def board_table(board: Board) -> Table:
-    headers = ["rank", "model", "reward", "95% interval", "latency", "cost/1k", "replay", "status", "id"]
+    headers = ["rank", "model", "reward", "95% interval", *RUNNING_COSTS, "replay", "status", "id"]
     rows = [
         [
             *(row.place, row.label, number(row.result.reward), interval(row.result.ci95)),
-            *(duration(row.result.scores.latency_p50), dollars(row.result.scores.cost_per_1000)),
+            *running_costs(row.result),
             *(board.exam.replay, row.status, row.result.id),
         ]
         for row in board.rows
@@ -150,6 +169,7 @@ def _csv_facts(board: Board, row: BoardRow) -> dict[str, Any]:
         "settings": json.dumps(exam["settings"], ensure_ascii=False),
     }
     own = {"status": row.status, "temperature": player["sampling"].get("temperature"), "outdated": board.outdated}
+    own |= {setting: bool(player["sampling"].get(setting)) for setting in AIDS} | {"latency_p50": row.result.latency}
     return {**exam, **player, **facts, **texts, **own}
 
 

@@ -61,6 +61,8 @@ MIGRATIONS = (
         WHERE reward NOT NULL;
     CREATE INDEX episodes_by_metric ON episode_metrics (metric, value, episode)
     """,
+    # Format 2 lacks only what JSON columns may now hold: timed episodes, a throughput, an observation's choices.
+    "",
 )
 
 

@@ -98,13 +98,18 @@ def find_run(store: Store, name: str) -> RunInfo:
 
 
 def find_checkpoint(store: Store, reference: str) -> tuple[RunInfo, int, Path]:
-    """The run, the step and the folder that `run:NAME[@STEP]` names. STEP may be `best`. By default, the latest."""
+    """Return the run, the step and the folder that `run:NAME[@STEP]` names.
+
+    STEP may be `best` or `warm-start`. By default it is the latest.
+    """
     name, at, step_text = reference.removeprefix("run:").partition("@")
     run = find_run(store, name)
     saved = checkpoints_in(run_folder(name))
     step = int(step_text) if re.fullmatch(r"[0-9]{1,9}", step_text) else None if at else max(saved, default=None)
     if step_text == "best":
         step = RunLog(store, name).best_step()
+    elif step_text == "warm-start":
+        step = RunLog(store, name).warm_start_step()
     if step is None or step not in saved:
         kept = ", ".join(map(str, saved)) or "none"
         raise InputError(f"The run {name!r} has no checkpoint{f' {step_text!r}' if at else ''}. It has: {kept}.")
@@ -203,6 +208,10 @@ class RunLog:
             self.name,
         )
         return rows[0]["step"] if rows else None
+
+    def warm_start_step(self) -> int | None:
+        """The step in which a run of `train` imitated the expert, if it did."""
+        return next((step for step, metrics in self.steps().items() if "warm_start" in metrics), None)
 
     def steps(self) -> dict[int, dict[str, Any]]:
         rows = self._store.query("SELECT step, metrics FROM steps WHERE run = ? ORDER BY step", self.name)

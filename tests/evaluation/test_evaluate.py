@@ -74,7 +74,7 @@ def test_an_endpoint_that_fails_30_percent_of_requests_gives_the_clean_scores():
 
     with serve(tic_tac_toe_player) as clean_url, serve(flaky) as flaky_url:
         clean, shaky = evaluate("tic-tac-toe", [f"m@{clean_url}", f"m@{flaky_url}"], rollouts=2, retries=20)
-    timing = {"latency_p50", "latency_p95"}
+    timing = {"latency_p50", "latency_p95", "throughput"}
     assert clean.scores.model_dump(exclude=timing) == shaky.scores.model_dump(exclude=timing)
     assert clean.task_rewards == shaky.task_rewards and 0.2 < sum(failed) / len(failed) < 0.4 and clean.scores.learnable
 
@@ -90,7 +90,7 @@ def test_concurrency_is_bounded_and_used():
         return completion("none")
 
     with serve(answer) as url:
-        assert evaluate(base_url=url, concurrency=5, retries=0)[0].scores.errors == 0
+        assert evaluate(base_url=url, concurrency=5, timed=0, retries=0)[0].scores.errors == 0
     assert max(most) == 5
 
 

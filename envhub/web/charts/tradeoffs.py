@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from envhub.evaluation.leaderboard import Board, BoardRow
-from envhub.evaluation.records import Scores
+from envhub.evaluation.records import Result
 from envhub.evaluation.tables import dollars, duration
 from envhub.web.charts.axes import Axis, linear, logarithmic
 
@@ -50,9 +51,10 @@ def reward_axis(board: Board) -> Axis:
 
 
 def tradeoffs(board: Board) -> list[Tradeoff]:
+    cost, latency = attrgetter("scores.cost_per_1000"), attrgetter("latency")
     return [
-        _tradeoff(board, "cost", "Dollars per 1,000 episodes", lambda one: one.cost_per_1000, _cost_axis, dollars),
-        _tradeoff(board, "latency", "Median time per episode", lambda one: one.latency_p50, _latency_axis, duration),
+        _tradeoff(board, "cost", "Dollars per 1,000 episodes", cost, _cost_axis, dollars),
+        _tradeoff(board, "latency", "Median time of an episode played alone", latency, _latency_axis, duration),
     ]
 
 
@@ -68,12 +70,12 @@ def _tradeoff(
     board: Board,
     title: str,
     about: str,
-    read: Callable[[Scores], float | None],
+    read: Callable[[Result], float | None],
     axis: Callable[[list[float]], Axis],
     label: Callable[[float], str],
 ) -> Tradeoff:
     # Ranked rows come first on a board, best first, which is also the labels' order from the top.
-    ranked = [(row, read(row.result.scores), row.result.reward) for row in board.rows if row.rank]
+    ranked = [(row, read(row.result), row.result.reward) for row in board.rows if row.rank]
     known = [(row, index, x, y) for index, (row, x, y) in enumerate(ranked) if x is not None and y is not None]
     height, y_axis = max(_LEAST_HEIGHT, LABEL_HEIGHT * len(known)), reward_axis(board)
     level = [(1 - y_axis.share(reward)) * height - LABEL_HEIGHT / 2 for *_, reward in known]

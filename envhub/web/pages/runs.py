@@ -62,6 +62,7 @@ def run_page(store: Store, name: str, query: RunQuery) -> Page:
         "results": [result for result in list_results(store) if is_of_run(result, run)],
     }
     outcome = {"failure": failure_of(store, run), "best_step": RunLog(store, name).best_step()}
+    outcome["warm_start"] = RunLog(store, name).warm_start_step()
     outlook = forecast(store, name, query.target)
     drawn = {"charts": curves([history]), "forecast": outlook, "fan": fan(outlook), "target": query.target}
     return Page("run", facts | links | outcome | drawn)
