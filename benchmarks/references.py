@@ -1,6 +1,7 @@
 """Make the reference results that ship with the registry.
 
-python benchmarks/references.py [ENV...]            random, expert and the base model
+python benchmarks/references.py [ENV...]            the scripted players and the base model
+python benchmarks/references.py ENV --model NAME    only these, such as a new baseline
 python benchmarks/references.py ENV --run NAME      a trained model, in place of the earlier one
 python benchmarks/references.py [ENV...] --restamp  after an edit that changes no episode: replays them all first
 """
@@ -75,11 +76,12 @@ def ship(name, result, episodes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("envs", nargs="*", metavar="ENV")
+    parser.add_argument("--model", action="append", default=[])
     parser.add_argument("--run")
     parser.add_argument("--restamp", action="store_true")
     given = parser.parse_args()
     with Store() as store:
         for name in given.envs or references.folders():
-            models = [f"run:{given.run}"] if given.run else []
+            models = [f"run:{given.run}"] if given.run else given.model
             for result, episodes in restamped(store, name) if given.restamp else played(store, name, models):
                 ship(name, result, episodes)

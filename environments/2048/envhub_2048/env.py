@@ -1,6 +1,7 @@
 """The game as a conversation."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -17,8 +18,14 @@ PROGRESS_REWARD = 0.5
 WIN_REWARD = 0.5
 FORFEIT_REWARD = -0.25
 TARGETS = tuple(2**power for power in range(4, 12))
+CYCLE = ("left", "down", "right", "up")
 
 _MOVE = re.compile(rf"(?<![a-z])(?:{'|'.join(rules.MOVES)})(?![a-z])")
+
+
+def cycle(env: "Game2048", rng: np.random.Generator) -> str:
+    """Go round the four moves, with no look at the board."""
+    return CYCLE[env.turns % len(CYCLE)]
 
 
 class Game2048(envhub.Env):
@@ -46,26 +53,33 @@ class Game2048(envhub.Env):
     min_reward = FORFEIT_REWARD
     max_reward = PROGRESS_REWARD + WIN_REWARD
     success_metric = "win"
+    baselines: ClassVar[dict[str, Any]] = {"cycle": cycle}
     recommended: ClassVar[dict[str, Any]] = {
-        "steps": 20,
-        "groups": 2,
+        "env": {"size": 2, "target": 16},  # At the defaults, cycling blindly wins nearly every game.
+        "warm_start": True,
+        "sft": {"tasks": 500, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 40,
         "max_tokens": 6,
-        "learning_rate": 3e-4,
+        "learning_rate": 1e-4,
         "lora_rank": 8,
-        "sft": {"tasks": 20, "batch_size": 16},
+        "eval_tasks": 100,
     }
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         # Each move adds 2 or more to a board whose tiles are at most half the target, so no game lasts longer.
         self.max_turns = self.config.size**2 * self.config.target // 4 + self.config.patience + 1
+        # A size and a target only make sense together. A larger board has games ten times as long.
+        if self.config.model_fields_set & {"size", "target"}:
+            shorter = {"sft": {"tasks": 20, "batch_size": 16}, "groups": 2} if self.config.size > 2 else {}
+            self.recommended = self.recommended | {"env": {}} | shorter  # type: ignore[misc]
 
-    def start(self, task: envhub.Task) -> list[envhub.Message]:
+    def start(self, task: envhub.Task) -> envhub.Observation:
         self.board = rules.empty(self.config.size)
         self.points = self.moves = self.blocked = 0
         self._add_tile()
         self._add_tile()
-        return self._context()
+        return self._observation([self._rules()])
 
     def respond(self, message: envhub.Message) -> envhub.Step:
         move = read_move(message.text)
@@ -110,10 +124,8 @@ class Game2048(envhub.Env):
         return 1.0 if self._won() else min(1.0, self.points / needed)
 
     def _go_on(self, rewards: dict[str, float], note: str = "") -> envhub.Step:
-        context = self._context(note)
-        if self.config.history:
-            return envhub.Step(context[-1:], rewards=rewards, metrics=self._metrics())
-        return envhub.Step(observation=context, rewards=rewards, metrics=self._metrics())
+        earlier = self.observation.messages if self.config.history else [self._rules()]
+        return envhub.Step(observation=self._observation(earlier, note), rewards=rewards, metrics=self._metrics())
 
     def _forfeit(self, why: str) -> envhub.Step:
         rule = (
@@ -138,10 +150,15 @@ class Game2048(envhub.Env):
     def _grid(self) -> str:
         return "\n".join(" ".join(str(tile or ".") for tile in row) for row in self.board)
 
-    def _context(self, note: str = "") -> list[envhub.Message]:
-        hint = f"\nOpen moves: {', '.join(rules.open_moves(self.board))}" if self.config.hints else ""
-        view = f"{note}{self._grid()}{hint}"
-        return [envhub.Message.system(RULES.format(target=self.config.target)), envhub.Message.user(view)]
+    def _rules(self) -> envhub.Message:
+        return envhub.Message.system(RULES.format(target=self.config.target))
+
+    def _observation(self, earlier: Sequence[envhub.Message], note: str = "") -> envhub.Observation:
+        # Without hints, which moves are open is for the player to work out, under a grammar too.
+        moves = tuple(rules.open_moves(self.board)) if self.config.hints else rules.MOVES
+        hint = f"\nOpen moves: {', '.join(moves)}" if self.config.hints else ""
+        view = envhub.Message.user(f"{note}{self._grid()}{hint}")
+        return envhub.Observation(messages=(*earlier, view), choices=moves)
 
 
 def read_move(text: str) -> str | None:

@@ -181,3 +181,15 @@ def test_random_play_never_forfeits_and_any_win_beats_any_loss(seed):
     result = play(env, env.random, seed)
     assert result["forfeit"] == 0
     assert 0.5 < result["reward"] <= 1 if result["win"] else 0 <= result["reward"] <= 0.5
+
+
+def test_cycling_blindly_wins_at_the_defaults_and_not_at_the_recommended_settings():
+    def wins(n, **settings):
+        return sum(one.metrics["win"] for one in envhub.play("2048", "cycle", n=n, env=settings)) / n
+
+    assert wins(8) > 0.7 and wins(30, **envhub.make("2048").recommended["env"]) < 0.5
+
+
+@pytest.mark.parametrize(("hints", "choices"), [(False, ("left", "right", "up", "down")), (True, ("right", "down"))])
+def test_the_choices_say_which_moves_are_open_only_with_hints(hints, choices):
+    assert game(((2, 0), (0, 0)), target=16, hints=hints).step("left")[0].choices == choices

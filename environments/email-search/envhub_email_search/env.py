@@ -12,10 +12,13 @@ import envhub
 from envhub_email_search import players
 from envhub_email_search.mail.index import MailIndex
 from envhub_email_search.matching import DONT_KNOW, abstains, matches
+from envhub_email_search.notes import with_note
 from envhub_email_search.questions.sources import questions_for
 from envhub_email_search.rewards import BONUS, REWARDS, Facts, Verdict, explain, metrics, reward_parts
 from envhub_email_search.settings import Settings
 from envhub_email_search.view import View
+
+_TOKENS_WITH_A_NOTE = 192
 
 log = logging.getLogger("envhub.email_search")
 
@@ -45,12 +48,32 @@ class EmailSearch(envhub.ToolEnv):
     min_reward, max_reward = REWARDS["malformed"], REWARDS["correct"] + 2 * BONUS
     success_metric = "accuracy"
     commands = "envhub_email_search.commands:app"
-    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 128, "sft": {"batch_size": 4, "learning_rate": 1e-3}}
+    baselines: ClassVar[dict[str, Any]] = {
+        "first-hit": lambda env, rng: players.first_hit(env.observation),
+        "abstain": lambda env, rng: players.calling("return_final_answer", {"answer": DONT_KNOW, "sources": []}),
+    }
+    recommended: ClassVar[dict[str, Any]] = {
+        "env": {"max_results": 3, "snippet_words": 0, "page_chars": 300, "expert_notes": True},
+        "warm_start": True,
+        "sft": {"tasks": 600, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 13,
+        "group_size": 4,
+        "max_tokens": 128,
+        "learning_rate": 1e-4,
+        "entropy_floor": 0,
+        "eval_tasks": 48,
+    }
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self.max_turns = self.config.max_turns
         self.rewards, self.metrics = [self._reward], [self._metrics]
+        advice = dict(self.recommended)
+        if self.config.questions != "facts":  # Short results may hide their answers, and the expert misses most.
+            advice |= {"env": {}, "warm_start": "auto"}
+        if self.config.expert_notes:
+            advice["max_tokens"] = _TOKENS_WITH_A_NOTE
+        self.recommended = advice  # type: ignore[misc]
 
     @cached_property
     def index(self) -> MailIndex:
@@ -116,7 +139,8 @@ class EmailSearch(envhub.ToolEnv):
         return envhub.Step(rewards=self._reward(), metrics=self._metrics(), explanation=why)
 
     def expert(self, rng: np.random.Generator) -> envhub.Message:
-        return players.expert(self.observation)
+        reply = players.expert(self.observation)
+        return with_note(reply, self.observation) if self.config.expert_notes else reply
 
     def random(self, rng: np.random.Generator) -> envhub.Message:
         """Searches for one of the question's words, and answers with any word of the result."""

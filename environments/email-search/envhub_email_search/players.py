@@ -24,6 +24,10 @@ def calling(name: str, arguments: dict[str, Any]) -> envhub.Message:
     return envhub.Message.assistant(tool_calls=[envhub.ToolCall(name, arguments)])
 
 
+def question_of(observation: envhub.Observation) -> str:
+    return next(message.text for message in observation.messages if message.role == "user").partition("\n")[2]
+
+
 def _next_reply(solver: Callable[[str, Tools], Answer], observation: envhub.Observation) -> envhub.Message:
     """Run the solver from its start on the results so far, up to the first call that it has not made."""
     messages = observation.messages
@@ -35,9 +39,8 @@ def _next_reply(solver: Callable[[str, Tools], Answer], observation: envhub.Obse
             raise _NotYetCalled(name, arguments)
         return result
 
-    question = next(message.text for message in messages if message.role == "user").partition("\n")[2]
     try:
-        answer, sources = solver(question, tools)
+        answer, sources = solver(question_of(observation), tools)
     except _NotYetCalled as needed:
         return calling(*needed.args)
     return calling("return_final_answer", {"answer": answer, "sources": sources})

@@ -1,9 +1,9 @@
 """The environment's settings."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 import envhub
 from envhub_email_search.mail.index import default_index
@@ -32,6 +32,13 @@ class Settings(envhub.Config):
     """How much of an email one read shows."""
     judge: envhub.Judge | None = None
     """Grade by a model, as in judge.model=gpt-4.1, and not by matching."""
+    expert_notes: bool = False
+    """The expert writes a line before each call, which helps a very small model to imitate it."""
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out `expert_notes` while it is off: results and runs that were stored without it must still match."""
+        return {key: value for key, value in dump(self).items() if key != "expert_notes" or value}
 
     @property
     def is_synthetic(self) -> bool:

@@ -13,6 +13,17 @@ from envhub_order_desk.menus import draw_menu
 _MOST_OF_ONE = 99
 
 
+def no_questions(env: "OrderDesk", rng: np.random.Generator) -> envhub.Message:
+    """Order what the customer first asks for, without a word to them. A missing size is the menu's first."""
+    if env.turns == 0:
+        return _calling("menu")
+    for line in env.customer.told:
+        size = line.size or env.shop.sizes[0]
+        if not env.cart[line.item, size]:
+            return _calling("set_cart", item=line.item, size=size, quantity=line.quantity)
+    return _calling("place_order")
+
+
 class OrderDesk(envhub.ToolEnv):
     class Config(envhub.Config):
         difficulty: Literal["easy", "medium", "hard"] = "medium"
@@ -27,7 +38,18 @@ class OrderDesk(envhub.ToolEnv):
     )
     max_turns = 16
     success_metric = "exact"
-    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 64, "sft": {"batch_size": 4, "learning_rate": 1e-3}}
+    baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
+    recommended: ClassVar[dict[str, Any]] = {
+        "warm_start": True,
+        "sft": {"tasks": 260, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 7,
+        "group_size": 4,
+        "spare_groups": 0,
+        "max_tokens": 64,
+        "learning_rate": 1e-4,
+        "entropy_floor": 0,
+        "eval_tasks": 16,
+    }
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)

@@ -107,3 +107,12 @@ def test_an_order_placed_before_a_change_of_mind_is_explained_by_the_hidden_goal
     why = env.step(calling("place_order", {}))[4]["explanation"]
     assert "about to change their mind" in why["text"] and "It ordered nothing" in why["text"]
     assert all(f"{count} {size} {item}" in why["expected"] for (item, size), count in env.customer.goal.items())
+
+
+def test_asking_nothing_gets_only_the_orders_without_complications_right():
+    def exact(difficulty):
+        played = list(envhub.play("order-desk", "no-questions", n=20, env={"difficulty": difficulty}))
+        assert all(call.reply.tool_calls for one in played for call in one.calls)
+        return sum(one.metrics["exact"] for one in played) / 20
+
+    assert exact("easy") == 1 and exact("hard") < 0.3

@@ -11,6 +11,18 @@ import envhub
 from envhub_python_math.problems import KINDS
 
 _PER_KIND = 2000
+_COMMONEST_ANSWER = "1"
+
+
+def constant(env: "PythonMath", rng: np.random.Generator) -> str:
+    return _COMMONEST_ANSWER
+
+
+def paste(env: "PythonMath", rng: np.random.Generator) -> envhub.Message | str:
+    """Run the calculation that the question spells out. With none, add up its numbers, or guess."""
+    if terms := re.findall(r"\d[\d+*-]*", env.task.prompt):
+        return _run_or_report("+".join(terms), env.observation)
+    return _COMMONEST_ANSWER
 
 
 class PythonMath(envhub.ToolEnv):
@@ -25,7 +37,16 @@ class PythonMath(envhub.ToolEnv):
     tools = (envhub.python_tool(output_chars=500),)
     rewards = (envhub.rewards.Numeric(name="correct"),)
     max_turns = 4
-    recommended: ClassVar[dict[str, Any]] = {"max_tokens": 96, "sft": {"batch_size": 4, "learning_rate": 1e-3}}
+    baselines: ClassVar[dict[str, Any]] = {"constant": constant, "paste": paste}
+    recommended: ClassVar[dict[str, Any]] = {
+        "warm_start": True,
+        "sft": {"tasks": 120, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 25,
+        "max_tokens": 96,
+        "learning_rate": 1e-4,
+        "entropy_floor": 0,
+        "eval_tasks": 64,
+    }
 
     def tasks(self) -> list[envhub.Task]:
         by_code = {}
@@ -40,15 +61,16 @@ class PythonMath(envhub.ToolEnv):
         return list(by_code.values())
 
     def expert(self, rng: np.random.Generator) -> envhub.Message:
-        return self._run_or_report(self.task.code)
+        return _run_or_report(self.task.code, self.observation)
 
     def random(self, rng: np.random.Generator) -> envhub.Message:
         """Joins the question's numbers with random operators, or with none guesses a small count."""
         numbers = re.findall(r"\d+", self.task.prompt) or [str(rng.integers(1, 5))]
-        return self._run_or_report("".join(f"{rng.choice(list('+-*'))}{number}" for number in numbers)[1:])
+        return _run_or_report("".join(f"{rng.choice(list('+-*'))}{number}" for number in numbers)[1:], self.observation)
 
-    def _run_or_report(self, code: str) -> envhub.Message:
-        last = self.observation.messages[-1]
-        if last.role == "tool":
-            return envhub.Message.assistant(last.text)
-        return envhub.Message.assistant(tool_calls=[envhub.ToolCall("python", {"code": code})])
+
+def _run_or_report(code: str, observation: envhub.Observation) -> envhub.Message:
+    last = observation.messages[-1]
+    if last.role == "tool":
+        return envhub.Message.assistant(last.text)
+    return envhub.Message.assistant(tool_calls=[envhub.ToolCall("python", {"code": code})])

@@ -68,3 +68,10 @@ def test_only_the_final_answer_is_scored():
     env.reset(seed=0)
     assert env.step(calling("python", {"code": env.task.code}))[1] == 0
     assert env.step(f"{env.task.answer} or {env.task.answer + 1}")[1:3] == (0, True)
+
+
+def test_pasting_solves_what_is_spelled_out_and_few_stories():
+    def reward(kind):
+        return sum(one.reward for one in envhub.play("python-math", "paste", n=12, env={"kind": kind})) / 12
+
+    assert reward("arithmetic") == 1 and reward("word") < 0.5

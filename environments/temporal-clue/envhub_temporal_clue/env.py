@@ -1,5 +1,6 @@
 """A puzzle as a conversation of one turn."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,6 +19,18 @@ LEVELS = {
     "hard": Size(suspects=10, weapons=8, rooms=17, times=12, motives=True, depth=3),
 }
 _TOKENS_TO_REASON = 1024
+
+
+def count_names(env: "TemporalClue", rng: np.random.Generator) -> str:
+    """Answer with the option that is named most often beside the victim, or else in the whole puzzle."""
+    prompt = env.puzzle.prompt
+    beside_victim = " ".join(line for line in prompt.splitlines() if "victim was" in line)
+
+    def mentions(option: str) -> tuple[int, int, float]:
+        name = re.compile(rf"(?<!\w){re.escape(option)}(?!\w)")
+        return len(name.findall(beside_victim)), len(name.findall(prompt)), rng.random()
+
+    return grading.write_answers({letter: max(names, key=mentions) for letter, names in env.puzzle.options.items()})
 
 
 class TemporalClue(envhub.Env):
@@ -56,14 +69,27 @@ class TemporalClue(envhub.Env):
     config: Config
     success_metric = "solved"
     max_turns = 1
-    recommended: ClassVar[dict[str, Any]] = {"steps": 30, "max_tokens": 16, "learning_rate": 3e-4, "lora_rank": 8}
+    baselines: ClassVar[dict[str, Any]] = {"count-names": count_names}
+    recommended: ClassVar[dict[str, Any]] = {
+        "env": {"depth": 1},  # With only direct clues, counting names gets three answers in four.
+        "warm_start": True,
+        "sft": {"tasks": 900, "batch_size": 8, "learning_rate": 1e-3},
+        "steps": 40,
+        "max_tokens": 16,
+        "learning_rate": 1e-4,
+        "lora_rank": 8,
+        "eval_tasks": 100,
+    }
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        size = self.config.size
+        size, advice = self.config.size, dict(self.recommended)
+        if self.config.model_fields_set:  # Every setting shapes the puzzles, so the user's stand alone.
+            advice["env"] = {}
         if self.config.file or size.weapons or size.motives or size.times > 1 or size.depth > 1:
-            # The class's own limit has room only for three bare answers.
-            self.recommended = self.recommended | {"max_tokens": _TOKENS_TO_REASON}  # type: ignore[misc]
+            # These need reasoning, which the class's own limit has no room for and the expert does not show.
+            advice |= {"max_tokens": _TOKENS_TO_REASON, "warm_start": "auto"}
+        self.recommended = advice  # type: ignore[misc]
 
     def tasks(self) -> list[envhub.Task] | None:
         return published.read_tasks(self.config.file, self.config.file_split) if self.config.file else None

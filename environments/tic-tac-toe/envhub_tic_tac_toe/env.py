@@ -14,6 +14,16 @@ SCORES = {"win": 1.0, "draw": 0.5, "loss": 0.0}
 ILLEGAL_REWARD = -1.0
 CREDIT_PER_LEGAL_MOVE = 0.1
 WORDY_REWARD = -0.02
+CENTRE_CORNERS_SIDES = (5, 1, 3, 7, 9, 2, 4, 6, 8)
+
+
+def first_free(env: "TicTacToe", rng: np.random.Generator) -> str:
+    return str(min(rules.free_cells(env.board)))
+
+
+def fixed_order(env: "TicTacToe", rng: np.random.Generator) -> str:
+    """Take the centre, then a corner, then a side, whoever holds the other cells."""
+    return str(min(rules.free_cells(env.board), key=CENTRE_CORNERS_SIDES.index))
 
 
 class TicTacToe(envhub.Env):
@@ -31,6 +41,7 @@ class TicTacToe(envhub.Env):
     min_reward = ILLEGAL_REWARD
     success_metric = "win"
     max_turns = 5
+    baselines: ClassVar[dict[str, Any]] = {"first-free": first_free, "fixed-order": fixed_order}
     recommended: ClassVar[dict[str, Any]] = {
         "steps": 80,
         "groups": 5,
@@ -46,14 +57,14 @@ class TicTacToe(envhub.Env):
         "sft": {"eval_every": 0},
     }
 
-    def start(self, task: envhub.Task) -> list[envhub.Message]:
+    def start(self, task: envhub.Task) -> envhub.Observation:
         self.board = rules.EMPTY
         self._moves: list[tuple[str, int]] = []
         """Each legal move of the model, with the board that it was made on."""
         opponent_starts = self.np_random.random() < 0.5
         if self.config.first == "opponent" or (self.config.first == "either" and opponent_starts):
             self._opponent_moves()
-        return [self._rules(), self._view()]
+        return self._observation(self._rules())
 
     def respond(self, message: envhub.Message) -> envhub.Step:
         cell = read_move(message.text)
@@ -75,9 +86,8 @@ class TicTacToe(envhub.Env):
             ending = f"{self._grid()}\nResult: {result}."
             why = self._explain_result(result, wordy)
             return envhub.Step(ending, rewards=rewards, metrics=_metrics(result), done=True, explanation=why)
-        if self.config.history:
-            return envhub.Step(self._view(), rewards=rewards, explanation=wordy)
-        return envhub.Step(observation=[self._rules(), self._view()], rewards=rewards, explanation=wordy)
+        earlier = self.observation.messages if self.config.history else [self._rules()]
+        return envhub.Step(observation=self._observation(*earlier), rewards=rewards, explanation=wordy)
 
     def expert(self, rng: np.random.Generator) -> str:
         return str(rng.choice(rules.best_moves(self.board, "X")))
@@ -111,6 +121,10 @@ class TicTacToe(envhub.Env):
 
     def _grid(self) -> str:
         return "\n".join(" ".join(self.board[row : row + 3]) for row in (0, 3, 6))
+
+    def _observation(self, *earlier: envhub.Message) -> envhub.Observation:
+        free = tuple(map(str, rules.free_cells(self.board)))
+        return envhub.Observation(messages=(*earlier, self._view()), choices=free)
 
     def _rules(self) -> envhub.Message:
         return envhub.Message.system(RULES if self.config.board == "grid" else f"{RULES} {LEGEND}")

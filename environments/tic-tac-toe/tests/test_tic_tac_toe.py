@@ -103,3 +103,11 @@ def test_a_loss_is_explained_by_the_move_that_gave_the_game_away():
     # Only the centre holds a draw against a corner.
     assert info["explanation"]["expected"] == "In turn 1, cell 5"
     assert "turned a draw into a loss" in info["explanation"]["text"]
+
+
+@pytest.mark.parametrize(("player", "order"), [("first-free", "123456789"), ("fixed-order", "513792468")])
+def test_a_baseline_takes_the_first_free_cell_of_its_order_and_the_choices_are_the_free_cells(player, order):
+    played = envhub.play("tic-tac-toe", player, n=6, env={"history": True})
+    for call in (call for one in played for call in one.calls):
+        listed = call.observation.messages[-1].text.rpartition(":")[2].split(",")
+        assert call.reply.text == min(listed, key=order.index) and list(call.observation.choices) == listed
