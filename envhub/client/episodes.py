@@ -7,11 +7,14 @@ from collections.abc import Awaitable, Iterable
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
+from urllib.parse import quote
 
+from envhub.client.connection import Connection
 from envhub.errors import EnvhubError, InputError, describe
-from envhub.llm.chat_api import ChatRequest, first_reply
+from envhub.llm.protocols import previous_response, request_type
 from envhub.parts.ranking import JudgeReport, RankingJudge
 from envhub.progress import episode_counter
+from envhub.sdk.messages import AS_RECORDED, Message, Observation
 from envhub.sdk.trajectory import Call
 from envhub.terminal import counted
 
@@ -24,12 +27,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trajectory:
-    """One episode. Inside `with`, it collects every completion that a model's `openai_client()` makes in this task."""
+    """One episode. Inside `with`, it collects every completion that a model's own clients make in this task."""
 
     completions: list[str] = field(default_factory=list)
     reward: float | None = None
     calls: list[Call] = field(default_factory=list, repr=False)
     """The messages, for a judge."""
+    model: str = ""
+    """From `TrainableModel.trajectory()`: the model's name for this episode, which any client can ask for."""
     _tokens: list[Token["Trajectory | None"]] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __enter__(self) -> Self:
@@ -48,14 +53,33 @@ class Group(list[Trajectory]):
         self.failures = list(failures)
 
 
-async def record(response: Any) -> None:
-    """A hook on the OpenAI client's responses. With `n`, only the caller knows which choice it will use."""
+async def record(server: Connection, response: Any) -> None:
+    """A hook on a client's responses. With `n`, only the caller knows which choice it will use."""
     trajectory, names = _recording.get(), response.headers.get(COMPLETIONS_HEADER, "").split()
-    if trajectory is not None and len(names) == 1:
-        await response.aread()
-        seen = ChatRequest.model_validate_json(response.request.content).observation()
-        trajectory.completions += names
-        trajectory.calls.append(Call(seen, first_reply(response.text)))
+    if trajectory is None or len(names) != 1 or (kind := request_type(response.request.url.path)) is None:
+        return
+    await response.aread()  # A stream too, so that the trajectory is whole however much of it the agent reads.
+    request, history = kind.model_validate_json(response.request.content), []
+    if (reply := request.read_reply(response.text)) is None:
+        return
+    if previous := previous_response(request):
+        history = _messages(await server.json("GET", f"/responses/{quote(previous, safe='')}/messages"))
+    trajectory.completions += names
+    trajectory.calls.append(Call(request.chat(history).observation(), reply))
+
+
+async def collect(server: Connection, trajectory: Trajectory) -> None:
+    """Fetch the completions that were asked of `trajectory.model`."""
+    name, _, tag = trajectory.model.rpartition("+")
+    messages: list[Message] = []
+    for call in (await server.json("GET", f"/models/{quote(name, safe='')}/trajectories/{tag}"))["calls"]:
+        messages = messages[: call["kept"]] + _messages(call)
+        trajectory.completions.append(call["completion_id"])
+        trajectory.calls.append(Call(Observation(messages=tuple(messages[:-1])), messages[-1]))
+
+
+def _messages(answer: dict[str, Any]) -> list[Message]:
+    return [Message.model_validate(message, context=AS_RECORDED) for message in answer["messages"]]
 
 
 async def gather(

@@ -8,18 +8,21 @@ import os
 import secrets
 import zipfile
 from collections.abc import AsyncIterator, Iterable
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 import httpx
 
 from envhub.client.connection import Connection, ServerError
-from envhub.client.episodes import Group, Trajectory, record
-from envhub.errors import InputError
+from envhub.client.episodes import Group, Trajectory, collect, record
+from envhub.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
     from openai import AsyncOpenAI
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -39,6 +42,7 @@ class TrainableModel:
         self.name, self._route = name, f"/models/{quote(name, safe='')}"
         self._server = Connection(url, api_key, patience)
         self._openai: AsyncOpenAI | None = None
+        self._anthropic: AsyncAnthropic | None = None
 
     async def __aenter__(self) -> Self:
         try:
@@ -53,19 +57,47 @@ class TrainableModel:
 
     async def close(self) -> None:
         await self._server.http.aclose()
-        if self._openai:
-            await self._openai.close()
+        for client in (self._openai, self._anthropic):
+            if client:
+                await client.close()
+
+    @asynccontextmanager
+    async def trajectory(self) -> AsyncIterator[Trajectory]:
+        """Record an episode of any client, in any process. Give the agent the trajectory's `model` as its model's name.
+
+        When the block ends, the trajectory holds every completion that was asked of that name.
+        """
+        trajectory = Trajectory(model=f"{self.name}+{secrets.token_hex(12)}")
+        try:
+            yield trajectory
+        except Exception:  # The caller may still score an agent that failed.
+            await collect(self._server, trajectory)
+            raise
+        await collect(self._server, trajectory)
 
     def openai_client(self) -> "AsyncOpenAI":
         """The official client, pointed at the server. What it completes inside `with Trajectory()` is collected."""
         import openai
 
         if self._openai is None:
-            server = self._server
-            http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [record]}, trust_env=not server.is_local)
-            url, key = f"{server.url}/v1", server.key or "none"
-            self._openai = openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http, max_retries=8)
+            self._openai = openai.AsyncOpenAI(base_url=f"{self._server.url}/v1", **self._client_options(openai))
         return self._openai
+
+    def anthropic_client(self) -> "AsyncAnthropic":
+        """The same as `openai_client`, for Anthropic's Messages API."""
+        try:
+            import anthropic
+        except ModuleNotFoundError:
+            raise missing_extra("Anthropic's client", "anthropic") from None
+        if self._anthropic is None:
+            self._anthropic = anthropic.AsyncAnthropic(base_url=self._server.url, **self._client_options(anthropic))
+        return self._anthropic
+
+    def _client_options(self, library: ModuleType) -> dict[str, Any]:
+        server = self._server
+        hooks = {"response": [partial(record, server)]}
+        http = library.DefaultAsyncHttpxClient(event_hooks=hooks, trust_env=not server.is_local)
+        return {"api_key": server.key or "none", "http_client": http, "max_retries": 8}
 
     async def train(
         self,
@@ -97,7 +129,8 @@ class TrainableModel:
             raise InputError("Every trajectory needs a finite reward.")
         if not all(one.completions for group in listed for one in group):
             raise InputError(
-                "A trajectory has no completions. Use this model's openai_client(), inside `with Trajectory()`."
+                "A trajectory has no completions. Inside `async with model.trajectory()`, ask for the trajectory's "
+                "`model`. Or use this model's openai_client(), inside `with Trajectory()`."
             )
         body = [
             [{"completions": one.completions, "reward": float(one.reward or 0)} for one in group] for group in listed

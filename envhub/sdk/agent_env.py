@@ -2,19 +2,21 @@
 
 import asyncio
 import contextvars
+import importlib
 import inspect
+import itertools
 import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from envhub.errors import EnvhubError, InputError, describe
-from envhub.llm.chat_api import ChatRequest, error_body
+import envhub.llm.protocols as protocols
+from envhub.errors import EnvhubError, InputError, describe, missing_extra
 from envhub.sdk.awaiting import wait_for
 from envhub.sdk.env import Step
 from envhub.sdk.messages import Message, Observation
@@ -24,24 +26,28 @@ from envhub.validation import validate
 
 _TURNS_OF_THE_LOOP = 64
 _SECONDS_TO_STOP = 5.0
+_CLIENTS = {"openai": ("OpenAI", "http://envhub.invalid/v1"), "anthropic": ("Anthropic", "http://envhub.invalid")}
 
 
 class AgentEnv(ScoredEnv):
-    """Write `agent`, which gets an OpenAI client. Each of its requests is an observation, which the policy answers."""
+    """Write `agent`, which gets a model's client. Each of its requests is an observation, which the policy answers."""
 
     max_turns = 30
     failures: tuple[type[Exception], ...] = (ValueError, LookupError, TypeError)
     """What the agent raises on a reply that it cannot use. That earns `min_reward`. Anything else is an error."""
+    client_library: Literal["openai", "anthropic"] = "openai"
+    """Whose client the agent gets. OpenAI's serves both chat completions and responses."""
 
     def agent(self, task: Task, client: Any) -> Any:
-        """Do the task, and return the answer. An `async def` gets an AsyncOpenAI, and a `def` an OpenAI."""
+        """Do the task, and return the answer. An `async def` gets an async client, and a `def` a blocking one."""
         raise NotImplementedError(f"{type(self).__name__} needs an agent(self, task, client) method.")
 
     def start(self, task: Task) -> Observation:
         episode = self._begin(task)
         self._desk = _Desk()
         episode.callback(lambda: wait_for(self._desk.close()))
-        first = wait_for(self._desk.open(partial(self.agent, task), inspect.iscoroutinefunction(self.agent)))
+        is_async = inspect.iscoroutinefunction(self.agent)
+        first = wait_for(self._desk.open(partial(self.agent, task), self.client_library, is_async))
         if first is None:
             self._desk.outcome()
             raise InputError(
@@ -70,24 +76,29 @@ class _Desk:
     """Where the agent's requests queue. It lives on the shared event loop."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[ChatRequest, asyncio.Future[Message]]] = deque()
-        self._arrived, self._closed, self._answered = asyncio.Event(), False, 0
+        self._waiting: deque[tuple[Observation, asyncio.Future[Message]]] = deque()
+        self._arrived, self._closed, self._numbers = asyncio.Event(), False, itertools.count(1)
         self._agent: asyncio.Future[Any] | None = None
+        self._histories: dict[str, list[Message]] = {}
 
-    async def open(self, agent: Callable[[Any], Any], is_async: bool) -> Observation | None:
-        import openai
-
-        # Whichever HTTP library this version of openai is built on.
-        self._http = sys.modules[openai.DefaultHttpxClient.__mro__[1].__module__.partition(".")[0]]
-        options: dict[str, Any] = {"api_key": "none", "base_url": "http://envhub.invalid/v1", "max_retries": 0}
+    async def open(self, agent: Callable[[Any], Any], library: str, is_async: bool) -> Observation | None:
+        if library not in _CLIENTS:
+            raise InputError(f"client_library is 'openai' or 'anthropic', not {library!r}.")
+        try:
+            module, (name, url) = importlib.import_module(library), _CLIENTS[library]
+        except ModuleNotFoundError:
+            raise missing_extra("Anthropic's client", "anthropic") from None
+        # Whichever HTTP library this version of the client is built on.
+        self._http = sys.modules[module.DefaultHttpxClient.__mro__[1].__module__.partition(".")[0]]
+        options: dict[str, Any] = {"api_key": "none", "base_url": url, "max_retries": 0}
         if is_async:
             transport = self._http.AsyncClient(transport=self._http.MockTransport(self._serve), trust_env=False)
-            client = openai.AsyncOpenAI(http_client=transport, **options)
+            client = getattr(module, f"Async{name}")(http_client=transport, **options)
             client._platform = "Unknown"  # Looking it up takes a thread, which would reorder concurrent requests.
             self._agent = asyncio.ensure_future(_contained(agent(client)))
         else:
             serve = self._http.MockTransport(lambda request: wait_for(self._serve(request)))
-            plain = openai.OpenAI(http_client=self._http.Client(transport=serve, trust_env=False), **options)
+            plain = getattr(module, name)(http_client=self._http.Client(transport=serve, trust_env=False), **options)
             self._agent = _on_own_thread(partial(agent, plain))
         self._agent.add_done_callback(lambda _: self._arrived.set())
         return await self._next()
@@ -125,26 +136,36 @@ class _Desk:
             if self._agent.done():
                 return None
             if self._waiting:
-                return self._waiting[0][0].observation()
+                return self._waiting[0][0]
             await self._arrived.wait()
 
     async def _serve(self, request: Any) -> Any:
         if self._closed:
             raise _Stopped
         try:
-            if not request.url.path.endswith("/chat/completions"):
-                raise InputError(f"An AgentEnv's client serves chat completions only, not {request.url.path}.")
-            chat = validate(ChatRequest, from_json(request.read()), "Bad request")
-            if (chat.n or 1) > 1:
-                raise InputError("An AgentEnv's client does not take n. Make several requests.")
+            asked, chat = self._read(request.url.path, request.read())
+            seen, writer = chat.observation(), asked.writer(f"{asked.ID_PREFIX}{next(self._numbers)}", 0)
         except InputError as error:
-            return self._http.Response(400, json=error_body(str(error), 400))
-        self._waiting.append((chat, asyncio.get_running_loop().create_future()))
+            return self._http.Response(400, json=protocols.error_body(request.url.path, str(error), 400))
+        self._waiting.append((seen, asyncio.get_running_loop().create_future()))
         self._arrived.set()
-        reply = await self._waiting[-1][1]
-        self._answered += 1
-        body, kind = chat.response(f"chatcmpl-{self._answered}", 0, [chat.choice(0, reply)], (0, 0))
+        reply = chat.limit_calls(await self._waiting[-1][1])
+        if isinstance(asked, protocols.ResponsesRequest) and asked.history_from is not None:
+            self._histories[writer.name] = [*chat.messages[asked.history_from :], reply]
+        body, kind = writer.whole(protocols.Answer([protocols.Reply(reply)]))
         return self._http.Response(200, text=body, headers={"content-type": kind})
+
+    def _read(self, path: str, body: bytes) -> tuple[protocols.AnyRequest, protocols.ChatRequest]:
+        if (kind := protocols.request_type(path)) is None:
+            raise InputError(f"An AgentEnv's client serves chat completions, responses and messages, not {path}.")
+        asked: protocols.AnyRequest = validate(kind, from_json(body), "Bad request")
+        previous = protocols.previous_response(asked)
+        if previous and previous not in self._histories:
+            raise InputError(f"This episode has stored no response {previous[:80]!r}.")
+        chat = asked.chat(self._histories[previous] if previous else ())
+        if (chat.n or 1) > 1:
+            raise InputError("An AgentEnv's client does not take n. Make several requests.")
+        return asked, chat
 
 
 async def _contained(work: Awaitable[Any]) -> Any:

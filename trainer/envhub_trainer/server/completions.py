@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -65,7 +65,14 @@ class CompletionStore:
     def __init__(self, database: Database, retention_hours: float) -> None:
         self._database, self._seconds = database, 3600 * retention_hours
 
-    def add(self, model: str, calls: dict[str, Call]) -> None:
+    def add(
+        self,
+        model: str,
+        calls: dict[str, Call],
+        options: Mapping[str, Any] | None = None,
+        untrainable: str | None = None,
+    ) -> None:
+        """`options` are those of the template that the request changed. `untrainable` names what forbids training."""
         now, rows = time.time(), []
         blocks: dict[bytes, tuple[object, ...]] = {}
         for name, call in calls.items():
@@ -77,25 +84,32 @@ class CompletionStore:
                 block = hashlib.sha256((parent or model.encode()) + ids).digest()[:16]
                 blocks[block], parent = (block, parent, now, ids, model), block
             rest = packed(replace(call.tokens, prompt=prompt[whole:]))
-            rows.append((name, now, _conversation(call.observation, call.reply), rest, parent, model))
+            rows.append(
+                (name, now, _conversation(call.observation, call.reply, options), rest, parent, untrainable, model)
+            )
         with self._database.transaction() as connection:
             connection.executemany(
                 "INSERT INTO blocks SELECT ?, id, ?, ?, ? FROM models WHERE id = ?"
                 " ON CONFLICT (id) DO UPDATE SET used = max(used, excluded.used)",
                 blocks.values(),
             )
-            connection.executemany("INSERT INTO completions SELECT ?, id, ?, ?, ?, ? FROM models WHERE id = ?", rows)
+            connection.executemany("INSERT INTO completions SELECT ?, id, ?, ?, ?, ?, ? FROM models WHERE id = ?", rows)
 
     def find(self, model: str, name: str) -> Tokens | None:
         return self._latest("id = ? AND model = ? AND created > ?", name, model, time.time() - self._seconds)
 
-    def earlier(self, model: str, seen: Observation) -> Sequence[Call]:
+    def untrainable(self, model: str, name: str) -> str | None:
+        """Return the parameters because of which a completion cannot be trained on, if it had any."""
+        rows = self._database.query("SELECT untrainable FROM completions WHERE id = ? AND model = ?", name, model)
+        return rows[0]["untrainable"] if rows else None
+
+    def earlier(self, model: str, seen: Observation, options: Mapping[str, Any] | None = None) -> Sequence[Call]:
         """The call that gave this conversation's last reply, if there was one, so that its ids can be continued."""
         replies = [place for place, message in enumerate(seen.messages) if message.role == "assistant" and place]
         if not replies:
             return ()
         before, reply = seen.model_copy(update={"messages": seen.messages[: replies[-1]]}), seen.messages[replies[-1]]
-        tokens = self._latest("model = ? AND conversation = ?", model, _conversation(before, reply))
+        tokens = self._latest("model = ? AND conversation = ?", model, _conversation(before, reply, options))
         return [Call(before, reply, tokens)] if tokens else ()
 
     def sweep(self) -> None:
@@ -116,11 +130,12 @@ class CompletionStore:
         )
 
 
-def _conversation(seen: Observation, reply: Message) -> str:
+def _conversation(seen: Observation, reply: Message, options: Mapping[str, Any] | None) -> str:
     """The same when a client sends the reply back, even with its JSON respaced."""
 
     def gist(message: Message) -> list[Any]:
         calls = [(call.id, call.name, call_arguments(call)) for call in message.tool_calls]
         return [message.role, message.text, calls, message.tool_call_id, message.reasoning]
 
-    return digest([[tool.to_openai() for tool in seen.tools], list(map(gist, (*seen.messages, reply)))])
+    tools, messages = [tool.to_openai() for tool in seen.tools], list(map(gist, (*seen.messages, reply)))
+    return digest([tools, messages, options] if options else [tools, messages])

@@ -44,6 +44,22 @@ _MIGRATIONS = (
     CREATE INDEX blocks_by_age ON blocks (used);
     ALTER TABLE completions ADD COLUMN prefix BLOB
     """,
+    # Tokens may now end with their grammar. A `model` that is NULL is the base model.
+    """
+    ALTER TABLE completions ADD COLUMN untrainable TEXT;
+    CREATE TABLE messages (
+        id BLOB PRIMARY KEY, model TEXT REFERENCES models ON DELETE CASCADE, parent BLOB, used REAL NOT NULL,
+        message TEXT NOT NULL
+    );
+    CREATE INDEX messages_by_model ON messages (model);
+    CREATE INDEX messages_by_age ON messages (used);
+    CREATE TABLE transcripts (
+        id TEXT PRIMARY KEY, owner TEXT NOT NULL, model TEXT REFERENCES models ON DELETE CASCADE, created REAL NOT NULL,
+        last BLOB NOT NULL, trajectory TEXT, history_from INTEGER
+    );
+    CREATE INDEX transcripts_by_trajectory ON transcripts (model, trajectory);
+    CREATE INDEX transcripts_by_age ON transcripts (created)
+    """,
 )
 
 

@@ -1,6 +1,7 @@
-"""What every request passes first: who sent it, from where, and how large it is."""
+"""What every request passes first: who sent it, from where, and how large it is. And how it is refused."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,18 +13,19 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from envhub.errors import InputError
+from envhub.errors import EnvhubError, InputError, describe
 from envhub.files import read_text
-from envhub.llm.chat_api import error_body
+from envhub.llm.protocols import BadParameter, error_body
 from envhub.web.guards import names_this_server
 from envhub_trainer.server.config import MAX_BODY_BYTES, Refusal
 
 VARIABLE = "ENVHUB_SERVER_KEYS"
 LOCAL_OWNER = "local"
 _ENTRY = re.compile(r"(?:(?P<owner>[A-Za-z0-9._@-]{1,64})\s*[:=\s]\s*)?(?P<key>[!-~]{16,256})")
-
-
 _OPEN = ("/health", "/docs", "/openapi.json")
+_TAKES_PROTOBUF = "/api/v1/forward_backward"
+
+log = logging.getLogger(__name__)
 
 
 class Keys:
@@ -65,14 +67,27 @@ def _hash(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
-def refusing(refusal: Refusal) -> JSONResponse:
+def as_refusal(error: Exception) -> Refusal:
+    """Return what a client is told of an error. One that is not the client's fault is logged."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, BadParameter):
+        return Refusal(400, str(error), error.param or None, error.code)
+    if isinstance(error, FileNotFoundError):
+        return Refusal(404, "That checkpoint was deleted while the request waited.", "model", "model_not_found")
+    log.error("A request failed. %s", describe(error))
+    passing = isinstance(error, EnvhubError | OSError)
+    return Refusal(503 if passing else 500, str(error) if isinstance(error, EnvhubError) else "See the server's log.")
+
+
+def refusing(refusal: Refusal, path: str) -> JSONResponse:
     headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(refusal.status)
     text = str(refusal).encode(errors="replace").decode()
-    return JSONResponse(error_body(text, refusal.status, refusal.param, refusal.code), refusal.status, headers)
+    return JSONResponse(error_body(path, text, refusal.status, refusal.param, refusal.code), refusal.status, headers)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys, refuse: Callable[[Refusal], ASGIApp]) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, refuse: Callable[[Refusal, str], ASGIApp]) -> None:
         self._app, self._keys, self._refuse = app, keys, refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,9 +96,9 @@ class Guard:
         headers = Headers(scope=scope)
         try:
             scope["owner"] = self._admit(scope["path"], headers)
-            unread: list[Message] = [{"type": "http.request", "body": await _body(headers, receive)}]
+            unread: list[Message] = [{"type": "http.request", "body": await _body(scope["path"], headers, receive)}]
         except Refusal as refusal:
-            return await self._refuse(refusal)(scope, receive, send)
+            return await self._refuse(refusal, scope["path"])(scope, receive, send)
 
         async def replay() -> Any:
             return unread.pop() if unread else await receive()
@@ -95,13 +110,14 @@ class Guard:
         from_page = "origin" in headers or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
         if from_page or not (self._keys or names_this_server(headers.get("host", ""), "127.0.0.1")):
             raise Refusal(403, "This server takes no requests from web pages, or under another host's name.")
-        owner = self._keys.owner(headers.get("authorization", ""))
+        offered = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
+        owner = next(filter(None, map(self._keys.owner, offered)), None)
         if owner is None and path not in _OPEN:
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
         return owner
 
 
-async def _body(headers: Headers, receive: Receive) -> bytes:
+async def _body(path: str, headers: Headers, receive: Receive) -> bytes:
     too_large = Refusal(413, f"The request is over the limit of {MAX_BODY_BYTES:,} bytes.")
     if int(headers.get("content-length") or 0) > MAX_BODY_BYTES:
         raise too_large
@@ -112,7 +128,7 @@ async def _body(headers: Headers, receive: Receive) -> bytes:
         more = message.get("more_body", False)
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    if body:
+    if body and path != _TAKES_PROTOBUF:
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal(415, "Send JSON, with Content-Type: application/json.")
         try:

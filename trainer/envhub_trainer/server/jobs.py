@@ -139,6 +139,9 @@ class Jobs:
                 raise Refusal(
                     404, f"{model.name} has no completion {name[:80]!r}. {why}", where, "completion_not_found"
                 )
+            if cause := self._completions.untrainable(model.id, name):
+                why = f"It was sampled with {cause}, which would bias the gradient. Sample it again without."
+                raise Refusal(400, f"{name} cannot be trained on. {why}", where, "completion_not_trainable")
             if (total := total + len(tokens.prompt) + len(tokens.sampled)) > MAX_JOB_TOKENS:
                 raise Refusal(413, f"A job holds at most {MAX_JOB_TOKENS:,} tokens. Split it.", "groups")
             return tokens

@@ -16,6 +16,7 @@ from envhub_trainer.backends.checkpoints import ADAPTER_FILES
 from envhub_trainer.server.config import MAX_MODELS, NAME, Refusal
 from envhub_trainer.server.database import Database
 
+TAG = r"[A-Za-z0-9_-]{1,64}"
 BLANK = "blank"
 """The id of the LoRA that changes nothing, which serves the base model and from which every model starts."""
 
@@ -35,6 +36,8 @@ class Adapter:
     model: str
     step: int
     home: Path
+    is_guest: bool = False
+    """It has a rank and layers of its own, as a model of Tinker's API does."""
 
     @property
     def folder(self) -> Path:
@@ -63,9 +66,10 @@ class Models:
         return Adapter(model.id, model.step if step is None else step, self._folder / model.id)
 
     def resolve(self, owner: str, reference: str) -> Adapter:
-        """`NAME`, or `NAME@STEP`."""
-        fixed = re.fullmatch(rf"({NAME})@([0-9]{{1,8}})", reference)
-        return self.adapter(self.find(owner, fixed[1] if fixed else reference), int(fixed[2]) if fixed else None)
+        """`NAME`, or `NAME@STEP`. Either may end in a trajectory's `+TAG`."""
+        parts = re.fullmatch(rf"({NAME})(?:@([0-9]{{1,8}}))?(?:\+{TAG})?", reference)
+        name, step = parts.groups() if parts else (reference, None)
+        return self.adapter(self.find(owner, name), int(step) if step else None)
 
     def steps(self, model: Model) -> list[int]:
         """A folder past the model's step is of a step that was never committed."""

@@ -1,30 +1,23 @@
-"""The routes under /v1."""
+"""The routes of models and jobs."""
 
 import asyncio
 import itertools
 import json
-import threading
+import re
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Annotated, Any
 
-from anyio import CapacityLimiter, to_thread
+from anyio import to_thread
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from envhub.client.episodes import COMPLETIONS_HEADER
-from envhub.llm.chat_api import ChatRequest
-from envhub.terminal import counted
-from envhub_trainer.sampling.sampler import Cancelled
-from envhub_trainer.server.chat import Answer
 from envhub_trainer.server.config import NAME, Refusal
 from envhub_trainer.server.jobs import Job, JobRequest
 from envhub_trainer.server.models import Model
 from envhub_trainer.server.service import Service
 
 _POLL_SECONDS, _POLLS_TO_A_HEARTBEAT = 0.1, 150
-_CLIENT_CLOSED_REQUEST = 499
 
 
 async def _owner(request: Request) -> str:
@@ -51,52 +44,6 @@ class Pruning(BaseModel):
 
     latest: int = Field(default=1, ge=1, le=10**8, description="How many of the latest to keep.")
     keep: list[int] = Field(default=[], description="Other steps to keep.")
-
-
-async def _set_on_hang_up(connection: Request, hung_up: threading.Event) -> None:
-    while (await connection.receive())["type"] != "http.disconnect":
-        pass
-    hung_up.set()
-
-
-def chat(service: Service) -> APIRouter:
-    router, limit, in_flight = APIRouter(tags=["chat"]), service.config.max_in_flight, 0
-    threads = CapacityLimiter(limit)
-    service.metrics.in_flight.set_function(lambda: in_flight)
-
-    def answer(request: ChatRequest, owner: str, hung_up: threading.Event) -> Answer:
-        with service.metrics.seconds.time():
-            if request.model == service.config.model:
-                return replace(service.completer.answer(request, service.models.blank, hung_up), completions=[])
-            adapter = service.models.resolve(owner, request.model)
-            while True:
-                try:
-                    return service.completer.answer(request, adapter, hung_up)
-                except FileNotFoundError:  # While the request waited, the model moved on and was pruned.
-                    gone, adapter = adapter, service.models.resolve(owner, request.model)
-                    if adapter == gone:
-                        raise
-
-    @router.post("/chat/completions")
-    async def complete(request: ChatRequest, owner: Owner, connection: Request) -> Response:
-        """As OpenAI's. Each choice also has a `completion_id`, which a job takes."""
-        nonlocal in_flight
-        if in_flight + (count := request.n or 1) > limit:
-            raise Refusal(429, f"The server takes {counted(limit, 'completion')} at once. Try again shortly.")
-        in_flight += count
-        watching = asyncio.create_task(_set_on_hang_up(connection, hung_up := threading.Event()))
-        try:
-            done = await to_thread.run_sync(answer, request, owner, hung_up, limiter=threads)
-        except Cancelled:
-            service.metrics.abandoned.inc()
-            return Response(status_code=_CLIENT_CLOSED_REQUEST)
-        finally:
-            watching.cancel()
-            in_flight -= count
-        service.metrics.sampled.inc(done.sampled_tokens)
-        return Response(done.body, headers={COMPLETIONS_HEADER: " ".join(done.completions)}, media_type=done.media_type)
-
-    return router
 
 
 def models(service: Service) -> APIRouter:
@@ -141,7 +88,7 @@ def models(service: Service) -> APIRouter:
         if name == config.model:
             return base
         service.models.resolve(owner, name)
-        return shown(service.models.find(owner, name.partition("@")[0])) | {"id": name}
+        return shown(service.models.find(owner, re.split("[@+]", name)[0])) | {"id": name}
 
     return router
 

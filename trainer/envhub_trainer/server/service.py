@@ -19,7 +19,8 @@ from envhub_trainer.backends.checkpoints import Checkpoints, Position
 from envhub_trainer.backends.local import load_backend
 from envhub_trainer.backends.planning import make_plan
 from envhub_trainer.backends.vllm_servers import given_servers
-from envhub_trainer.server.chat import Completer
+from envhub_trainer.server.chat.completer import Completer
+from envhub_trainer.server.chat.transcripts import Transcripts
 from envhub_trainer.server.completions import CompletionStore
 from envhub_trainer.server.config import ServeConfig
 from envhub_trainer.server.database import Database
@@ -57,6 +58,7 @@ class Service:
     models: Models
     jobs: Jobs
     completer: Completer
+    transcripts: Transcripts
     metrics: Metrics
     is_healthy: Callable[[], bool]
 
@@ -83,7 +85,9 @@ def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service
         shared_model, completions = SharedModel(backend), CompletionStore(database, config.retention_hours)
         jobs = Jobs(database, completions, config.max_queued_jobs)
         metrics = Metrics(jobs)
-        worker = JobWorker(database, models, jobs, completions, shared_model, config.max_lag, metrics.count_step)
+        transcripts = Transcripts(database, config.retention_hours)
+        sweeps = completions.sweep, transcripts.sweep
+        worker = JobWorker(database, models, jobs, sweeps, shared_model, config.max_lag, metrics.count_step)
         (thread := threading.Thread(target=worker.run, name="envhub-worker", daemon=True)).start()
         for undo in (thread.join, jobs.arrived.set, worker.stopping.set):
             stack.callback(undo)
@@ -93,6 +97,7 @@ def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service
             models,
             jobs,
             Completer(config, backend.renderer, shared_model, completions),
+            transcripts,
             metrics,
             thread.is_alive,
         )

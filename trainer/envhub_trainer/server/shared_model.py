@@ -2,9 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.backends.backend import Backend
@@ -93,11 +93,12 @@ class AdapterSampler:
 
     shared_model: SharedModel
     adapter: Adapter
-    cancelled: threading.Event
+    adjust: Callable[[Request], Request]
+    """Adds to a policy's request what only its client knows."""
 
     @property
     def max_context(self) -> int:
         return self.shared_model.sampler.max_context
 
     def sample(self, request: Request) -> Tokens:
-        return self.shared_model.sample(self.adapter, replace(request, cancelled=self.cancelled))
+        return self.shared_model.sample(self.adapter, self.adjust(request))

@@ -6,7 +6,7 @@ import logging
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from envhub.errors import describe
 from envhub_trainer.config import LossConfig, OptimizerConfig
 from envhub_trainer.learning.datum import Datum, NotFinite
 from envhub_trainer.rl.credit import Baseline, Rollout, episode_credit
-from envhub_trainer.server.completions import CompletionStore, unpacked, with_repeats
+from envhub_trainer.server.completions import unpacked, with_repeats
 from envhub_trainer.server.database import Database
 from envhub_trainer.server.jobs import UNFINISHED, JobConfig, Jobs
 from envhub_trainer.server.models import Model, Models
@@ -30,7 +30,8 @@ class JobWorker:
     database: Database
     models: Models
     jobs: Jobs
-    completions: CompletionStore
+    sweeps: Sequence[Callable[[], None]]
+    """Each deletes what has expired."""
     shared_model: SharedModel
     max_lag: int
     on_step: Callable[[dict[str, Any]], None]
@@ -45,7 +46,8 @@ class JobWorker:
             try:
                 self.jobs.arrived.clear()
                 if time.monotonic() - swept >= _SECONDS_BETWEEN_SWEEPS:
-                    self.completions.sweep()
+                    for sweep in self.sweeps:
+                        sweep()
                     swept = time.monotonic()
                 waiting = self.database.query(f"SELECT * FROM jobs WHERE {UNFINISHED} ORDER BY rowid")
                 if not waiting:

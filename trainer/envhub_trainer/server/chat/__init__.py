@@ -1,0 +1,1 @@
+"""Answering agents, in each of the protocols of `envhub.llm.protocols`."""
