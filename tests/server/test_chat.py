@@ -78,9 +78,8 @@ def test_a_later_turn_continues_the_ids_that_were_sampled(ann, server, monkeypat
 @pytest.mark.parametrize(
     ("wish", "param"),
     [
-        ({"top_p": 0.9}, "top_p"),
+        ({"top_p": 1.1}, "top_p"),
         ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"extra_body": {"best_of": 2}}, "best_of"),
         ({"temperature": -1}, "temperature"),
         ({"tool_choice": "required"}, "messages"),

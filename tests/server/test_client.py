@@ -114,7 +114,7 @@ def test_training_through_a_server_loads_no_torch(ann, monkeypatch):
     arguments = f"train tic-tac-toe --server {ann.url} --steps 1 --groups 1 -n 1".split()
     code = f"import sys; sys.modules['torch'] = None\nfrom envhub.cli.app import main; sys.exit(main({arguments}))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0 and "Adapter:" in done.stdout, done.stderr
+    assert done.returncode == 0 and "1 step, scored on" in done.stdout, done.stderr
 
 
 def test_the_base_model_stays_out_of_a_trajectory_and_mistakes_are_named(ann, tiny_model):

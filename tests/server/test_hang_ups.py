@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from envhub_trainer.sampling import local
+from envhub_trainer.sampling.generation import Generation
 
 
 def metric(user, name):
@@ -32,17 +32,17 @@ def send(user, **request):
 def test_replies_under_way_and_waiting_are_dropped_and_others_go_on(server, ann, bob, stream, monkeypatch):
     expected, abandoned = ann.chat(seed=1).choices[0].message.content, metric(ann, "abandoned_requests_total")
     stored = server[1].completer.completions._database.query("SELECT count(*) FROM completions")
-    sampling, has_ended = threading.Event(), local.LocalSampler._has_ended
+    sampling, has_ended = threading.Event(), Generation._has_ended
 
-    def endless_if_long(sampler, job):
+    def endless_if_long(job):
         sampling.set()
         if job.request.max_tokens < 1000:
-            return has_ended(sampler, job)
+            return has_ended(job)
         assert len(job.sampled) < 999
         time.sleep(0.01)
         return False
 
-    monkeypatch.setattr(local.LocalSampler, "_has_ended", endless_if_long)
+    monkeypatch.setattr(Generation, "_has_ended", endless_if_long)
     links = [send(ann, n=2, stream=stream)]
     sampling.wait()
     links.append(send(bob, stream=stream))  # Another adapter, which waits for its turn.

@@ -10,7 +10,7 @@ from envhub.sdk.trajectory import Tokens
 from envhub_trainer.backends.backend import Backend
 from envhub_trainer.backends.checkpoints import Checkpoints, Position
 from envhub_trainer.backends.local import LocalBackend
-from envhub_trainer.model.loading import load_adapter
+from envhub_trainer.model.loading import load_adapter, load_guest_adapter
 from envhub_trainer.sampling.sampler import Cancelled, Request
 from envhub_trainer.sampling.turns import Turnstile
 from envhub_trainer.sampling.vllm.replica import Lora
@@ -51,11 +51,23 @@ class SharedModel:
             yield self._backend
             checkpoints.save(Position(adapter.step + 1), learner.save)
 
+    @contextmanager
+    def lent(self, adapter: Adapter | None = None) -> Iterator[LocalBackend]:
+        """Yield the backend to compute with. It holds `adapter`, or else the block gives it a LoRA."""
+        with self._turns.turn(adapter or object()), self._changing:
+            if adapter is None:
+                self._loaded = None
+            elif self._load_adapter(adapter) and not isinstance(self.sampler, VllmSampler):
+                self.sampler.publish(adapter.step, adapter.folder)
+            with self.sampler.learners_turn():
+                yield self._backend
+
     def _load_adapter(self, adapter: Adapter) -> bool:
         if self._loaded == adapter:
             return False
         self._loaded = None
-        load_adapter(self._backend.learner.network, adapter.folder)
+        load = load_guest_adapter if adapter.is_guest else load_adapter
+        load(self._backend.learner.network, adapter.folder)
         self._loaded = adapter
         return True
 

@@ -54,7 +54,7 @@ def is_constrained(chat: ChatRequest) -> bool:
 
 
 class Efforts:
-    """Turns a `reasoning_effort` into the chat template's own switch. It changes only the prompt, so training is exact."""
+    """Turns a `reasoning_effort` into the template's own switch. That changes only the prompt, so training is exact."""
 
     def __init__(self, renderer: Renderer, template: Mapping[str, Any]) -> None:
         self._usual, self._template = renderer, dict(template)

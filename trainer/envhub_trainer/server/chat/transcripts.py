@@ -13,7 +13,8 @@ from envhub_trainer.server.database import Database
 _CHAIN = """
     WITH RECURSIVE chain AS (
         SELECT parent, message, 0 AS back FROM messages WHERE id = ?
-        UNION ALL SELECT messages.parent, messages.message, back + 1 FROM messages JOIN chain ON messages.id = chain.parent
+        UNION ALL SELECT messages.parent, messages.message, back + 1
+        FROM messages JOIN chain ON messages.id = chain.parent
     ) SELECT message FROM chain ORDER BY back DESC
 """
 
