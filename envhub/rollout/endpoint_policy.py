@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from envhub.errors import InputError
 from envhub.llm.completion import PROVIDER_FIELDS, Completion
 from envhub.llm.tool_calls import call_arguments, well_formed
 from envhub.rollout.policy import Turn
 from envhub.sdk.frozen import thaw
-from envhub.sdk.messages import Message, Observation, as_action
+from envhub.sdk.messages import Message, Observation, ToolSchema, as_action
 from envhub.sdk.trajectory import Call
 
 
@@ -16,14 +17,16 @@ from envhub.sdk.trajectory import Call
 class EndpointPolicy:
     chat: Callable[[dict[str, Any]], Completion]
     sampling: Mapping[str, Any]
+    """With `constrain`, it asks for strict tools, and for an observation's choices in the way that vLLM takes them."""
 
     def __call__(self, turn: Turn) -> Call:
         seen = turn.observation
         limits = [limit for limit in (seen.max_tokens, self.sampling.get("max_tokens")) if limit]
-        template = self.sampling.get("template")
+        template, constrain = self.sampling.get("template"), self.sampling.get("constrain", False)
+        choices = seen.choices if constrain else ()
         request = {
             "messages": _history(seen, turn.earlier),
-            "tools": [tool.to_openai() for tool in seen.tools] or None,
+            "tools": [_strict(tool) if constrain else tool.to_openai() for tool in seen.tools] or None,
             "tool_choice": thaw(seen.tool_choice) if seen.tools else None,
             "response_format": thaw(seen.response_format),
             "stop": list(seen.stop) or None,
@@ -31,11 +34,17 @@ class EndpointPolicy:
             "temperature": self.sampling["temperature"],
             "seed": turn.seed % 2**31,  # Some servers take no more than 32 bits.
             "chat_template_kwargs": template or None,
+            "structured_outputs": {"choice": list(choices)} if choices else None,
         }
         done = self.chat(
             {name: value for name, value in request.items() if value is not None} | self.sampling.get("extra", {})
         )
         reply = as_action(done.message, len(seen.messages))
+        if choices and not (reply.text.strip() in map(str.strip, choices) or reply.tool_calls or done.hit_token_limit):
+            raise InputError(
+                f"The endpoint answered {reply.text[:80]!r}, which is not among the choices, so it does not enforce "
+                "them. vLLM and `envhub serve` do. With any other, leave constrain off."
+            )
         return Call(
             seen,
             reply,
@@ -46,6 +55,11 @@ class EndpointPolicy:
             completion_id=done.id,
             provider_fields=done.provider_fields,
         )
+
+
+def _strict(tool: ToolSchema) -> dict[str, Any]:
+    written = tool.to_openai()
+    return written | {"function": written["function"] | {"strict": True}}
 
 
 def _history(seen: Observation, earlier: Sequence[Call]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from envhub.rollout.policy import Policy
 from envhub_trainer.hardware.launch import require_training
+from envhub_trainer.tokens.compact import FixedPrompt
 
 
 @contextmanager
@@ -23,7 +24,14 @@ def local_policy(model: str, adapter: Path | None, sampling: Mapping[str, Any]) 
     if device.type == "cpu" and (reason := devices.why_no_gpu()):
         logging.getLogger(__name__).warning(reason)
     base, renderer = load(model, device, devices.pick_dtype("auto", device), sampling.get("template", {}))
+    if sampling.get("compact"):
+        renderer = renderer.compacted(FixedPrompt.read(adapter or Path(model).expanduser()))
     with closing(LocalSampler(with_adapter(base, adapter), renderer.codec.decode)) as sampler:
         yield ModelPolicy(
-            renderer, sampler, sampling["temperature"], sampling["max_tokens"], sampling.get("max_context")
+            renderer,
+            sampler,
+            sampling["temperature"],
+            sampling["max_tokens"],
+            sampling.get("max_context"),
+            constrain=sampling.get("constrain", False),
         )

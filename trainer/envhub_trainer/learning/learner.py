@@ -25,6 +25,7 @@ from envhub_trainer.learning.optimizers import AdamW, Optimizer
 from envhub_trainer.learning.scores import Measures
 from envhub_trainer.model.loading import load_adapter, save_adapter
 from envhub_trainer.model.network import Network
+from envhub_trainer.tokens.grammars.matching import Grammars
 
 _OPTIMIZER_FILE, _RANDOM_FILE = "optimizer.pt", "random.safetensors"
 
@@ -40,9 +41,18 @@ class Learner:
     """`forward_backward` adds to the gradient, and `optim_step` applies it."""
 
     def __init__(
-        self, network: Network, token_budget: int, from_base: bool = True, processes: ProcessGroup | None = None
+        self,
+        network: Network,
+        token_budget: int,
+        from_base: bool = True,
+        processes: ProcessGroup | None = None,
+        grammars: Grammars | None = None,
     ) -> None:
-        """The KL term pulls towards the base model, or else towards the LoRA as it is now."""
+        """The KL term pulls towards the base model, or else towards the LoRA as it is now.
+
+        `grammars`, the tokenizer's, are needed for tokens that were drawn within one.
+        """
+        self.grammars, self._free_prefix = grammars, True
         self.network, self.token_budget, self._processes = network, token_budget, processes or ProcessGroup()
         self._lora = list(network.parameters().values())
         self.adamw = torch.optim.AdamW(self._lora, betas=(0.9, 0.99), weight_decay=0.0)
@@ -154,21 +164,29 @@ class Learner:
         self._processes.broadcast(self._lora)
 
     def _within_memory(self, data: Sequence[Datum], attempt: Callable[[Batch], dict[str, float]]) -> dict[str, float]:
-        """Out of memory, halve the budget for good. If one sequence alone is too much, leave out those as long."""
+        """Out of memory, count shared prefixes in the budget, and then halve it, both for good.
+
+        If one sequence alone is too much, leave out those as long.
+        """
         kept, statistics = list(data), dict[str, float]()
         while kept:
             try:
-                statistics = attempt(Batch(kept, self.network, self.token_budget, self._processes.size))
+                statistics = attempt(self._batch(kept))
                 break
             except _OutOfMemory as full:
                 size, longest = full.chunk.size, max(map(len, full.chunk.sequences))
             free_unused_memory()
-            if size > longest:
+            if self._free_prefix and size > max(longest, self.token_budget):
+                self._free_prefix = False
+            elif size > longest:
                 self.token_budget = min(self.token_budget, size) // 2
                 log.warning("Out of memory. The token budget is now %d.", self.token_budget)
             else:
                 kept = [datum for datum in kept if all(len(inputs(call)) < size for call in datum.calls)]
         return statistics | ({"too_long": len(data) - len(kept)} if len(kept) < len(data) else {})
+
+    def _batch(self, data: Sequence[Datum]) -> Batch:
+        return Batch(data, self.network, self.token_budget, self._processes.size, self._free_prefix, self.grammars)
 
     def _backward(self, batch: Batch, objective: Objective, version: int) -> dict[str, float]:
         reference = None
@@ -219,7 +237,7 @@ class Learner:
         if failures := [index for index in self._processes.gather(failed) if index is not None]:
             raise _OutOfMemory(batch.chunks[failures[0]])
         self._processes.all_reduce([scores])
-        self.last_logprobs = scores[0]
+        self.last_logprobs = batch.with_forced(scores[0])
         return scores
 
 

@@ -18,6 +18,8 @@ _FINISHED_KEPT = 1024
 class Decoder(Protocol):
     computed: int
     """Tokens that have gone through the model."""
+    takes_runs: bool
+    """Whether `advance` can give a job several tokens at once."""
 
     def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
         """Take on a job, unless its tokens would not fit beside those of the jobs under way."""
@@ -30,6 +32,8 @@ class Decoder(Protocol):
 
 class TreeDecoder:
     """All jobs live in one token tree whose nodes stay cached, so a shared prefix or an earlier turn is free."""
+
+    takes_runs = True
 
     def __init__(self, network: Network, capacity: int) -> None:
         self.computed = 0
@@ -106,6 +110,7 @@ class TreeDecoder:
 class FlatDecoder:
     """For models that take neither a tree nor a padded batch: each job runs alone, with a cache for one reply."""
 
+    takes_runs = False
     _MOST_JOBS = 16
 
     def __init__(self, network: Network) -> None:

@@ -1,32 +1,55 @@
 """From logits to each reply's next token."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from envhub.errors import EnvhubError
+from envhub_trainer.model.layout import upload
 from envhub_trainer.sampling.generation import Generation
+from envhub_trainer.sampling.sampler import Request
+from envhub_trainer.tokens.grammars.matching import Mask, as_flags
 
 
-def draw(logits: Tensor, rows: Sequence[int], jobs: Sequence[Generation]) -> list[tuple[int, float]]:
+def draw(logits: Tensor, row_of: Mapping[Generation, int]) -> dict[Generation, tuple[int, float]]:
     """Return a token and its log-probability for each job, from that job's row of `logits`."""
-    if not all(job.request.is_trainable for job in jobs):
-        logits = torch.stack([_reshaped(logits[row], job) for row, job in zip(rows, jobs, strict=True)])
-        rows = range(len(jobs))
+    by_mask: defaultdict[Mask | None, dict[Generation, int]] = defaultdict(dict)
+    for job, row in row_of.items():
+        by_mask[job.mask][job] = row
+    return {job: drawn for mask, rows in by_mask.items() for job, drawn in _draw_within(mask, logits, rows).items()}
+
+
+def _draw_within(
+    mask: Mask | None, logits: Tensor, row_of: Mapping[Generation, int]
+) -> dict[Generation, tuple[int, float]]:
+    """Draw as vLLM does: with penalties first, and top-k and top-p among the tokens that the mask allows."""
+    jobs, rows = list(row_of), list(row_of.values())
+    is_plain = all(job.request.is_trainable for job in jobs)
+    if not is_plain:
+        logits, rows = torch.stack([_penalised(logits[row], job) for job, row in row_of.items()]), [*range(len(jobs))]
+    if mask is not None:
+        allowed = as_flags(mask, logits.shape[1]).nonzero()[0]
+        new_row = {row: index for index, row in enumerate(dict.fromkeys(rows))}
+        logits = logits[list(new_row)].index_select(1, upload(allowed, logits.device))
+        rows = [new_row[row] for row in rows]
+    if not is_plain:
+        logits = torch.stack([_truncated(own, job.request) for own, job in zip(logits, jobs, strict=True)])
     sources = [(row, job.request.temperature) for row, job in zip(rows, jobs, strict=True)]
-    return list(zip(*_invert(logits, sources, [job.draws.random() for job in jobs]), strict=True))
+    columns, logprobs = _invert(logits, sources, [job.draws.random() for job in jobs])
+    tokens = columns if mask is None else allowed[columns].tolist()
+    return dict(zip(jobs, zip(tokens, logprobs, strict=True), strict=True))
 
 
-def _reshaped(logits: Tensor, job: Generation) -> Tensor:
-    """Apply a request's penalties, and then its top-k and top-p, in vLLM's order."""
-    request = job.request
-    if job.sampled and (request.frequency_penalty or request.presence_penalty):
-        counts = Counter(job.sampled)
-        logits = logits.clone()
-        penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
-        logits[list(counts)] -= logits.new_tensor(penalties)
+def _penalised(logits: Tensor, job: Generation) -> Tensor:
+    request, counts, result = job.request, Counter(job.sampled), logits.clone()
+    penalties = [request.presence_penalty + request.frequency_penalty * count for count in counts.values()]
+    result[upload(list(counts), logits.device, torch.long)] -= logits.new_tensor(penalties)
+    return result
+
+
+def _truncated(logits: Tensor, request: Request) -> Tensor:
     if not request.temperature or (request.top_p == 1 and not request.top_k):
         return logits
     best, tokens = logits.topk(min(request.top_k or len(logits), len(logits)))

@@ -5,43 +5,68 @@ from concurrent.futures import Future
 
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.sampling.sampler import Cancelled, Decode, Request, TokenStream
+from envhub_trainer.tokens.grammars.matching import Mask, forced_token
 
 
 class Generation:
-    def __init__(self, request: Request, decode: Decode) -> None:
+    """It takes each token that its grammar forces at once, so it stands either at a choice or at its end."""
+
+    def __init__(self, request: Request, decode: Decode, earlier: "Generation | None" = None) -> None:
+        """With an `earlier` attempt, it starts again for the same caller."""
         self.request, self._decode = request, decode
         self.draws = random.Random(request.seed)
-        self.result = Future[Tokens]()
+        self.result: Future[Tokens] = earlier.result if earlier else Future()
         self.sampled: list[int] = []
         self._logprobs: list[float] = []
-        self._stream = TokenStream(request)
+        self._stream: TokenStream = earlier._stream if earlier else TokenStream(request)
         self._error: Exception | None = None
+        self._matcher = request.grammar.start() if request.grammar else None
+        self.unread: list[int] = []
+        """The latest tokens, which the model has not been given yet."""
+        if (token := self._forced()) is not None:
+            self.add(token, 0.0)
+        self.prompt, self.unread = (*request.prompt, *self.sampled), []
+        """The request's prompt, and the tokens that every reply to it starts with."""
 
-    def restarted(self) -> "Generation":
-        """Return this job with nothing drawn yet, for the same caller."""
-        fresh = Generation(self.request, self._decode)
-        fresh.result, fresh._stream = self.result, self._stream
-        return fresh
+    @property
+    def mask(self) -> Mask | None:
+        return self._matcher.mask if self._matcher else None
 
     def add(self, token: int, logprob: float) -> None:
+        """Add a token, and those that the grammar forces after it."""
         try:
-            self._stream.send(len(self.sampled), token, logprob)
-        except Exception as error:  # It is this caller's, and the rest of the batch goes on.
+            self._append(token, logprob)
+            while not self._has_ended() and (forced := self._forced()) is not None:
+                self._append(forced, 0.0)
+        except Exception as error:  # From this caller's callback or grammar. The rest of the batch goes on.
             self._error = error
-        self.sampled.append(token)
-        self._logprobs.append(logprob)
+
+    def read(self, whole_run: bool) -> list[int]:
+        """Take the tokens to give to the model next."""
+        count = len(self.unread) if whole_run else 1
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
 
     def settle(self, version: int) -> bool:
         """Give the caller its reply or its error, if there is one yet, and tell whether there was."""
-        request = self.request
         if self._error:
             self.result.set_exception(self._error)
-        elif self._has_ended():
-            drawn = tuple(self.sampled), tuple(self._logprobs)
-            self.result.set_result(Tokens(request.prompt, *drawn, version, request.temperature or 1.0))
-        elif request.is_cancelled:
+        elif self.sampled and self._has_ended():
+            self.result.set_result(self.request.answered(self.sampled, self._logprobs, version))
+        elif self.request.is_cancelled:
             self.result.set_exception(Cancelled())
         return self.result.done()
+
+    def _append(self, token: int, logprob: float) -> None:
+        self._stream.send(len(self.sampled), token, logprob)
+        self.sampled.append(token)
+        self.unread.append(token)
+        self._logprobs.append(logprob)
+        if self._matcher:
+            self._matcher.advance(token)
+
+    def _forced(self) -> int | None:
+        return forced_token(self._matcher.mask) if self._matcher else None
 
     def _has_ended(self) -> bool:
         request = self.request

@@ -49,7 +49,8 @@ class LocalSampler:
         job = Generation(request, self._decode)
         with self._closing:
             self._refuse_if_closed()
-            self._arrivals.put(job)
+            if not job.settle(self._version):  # A grammar may leave no choice.
+                self._arrivals.put(job)
         return job.result.result()
 
     def publish(self, version: int, adapter: Path) -> None:
@@ -125,7 +126,7 @@ class LocalSampler:
             waiting.clear()
         elif len(live) > 1:
             self._most_jobs, self._cache_tokens = len(live) // 2, max(1, self._cache_tokens // 2)
-            waiting.extendleft(job.restarted() for job in live)
+            waiting.extendleft(Generation(job.request, self._decode, job) for job in live)
         else:
             for job in live:
                 job.result.set_exception(InfrastructureError(f"{len(job.request.prompt)} tokens do not fit in memory."))
@@ -150,16 +151,18 @@ class LocalSampler:
                 waiting.popleft().result.set_exception(Cancelled())
                 continue
             live.append(job := waiting.popleft())  # First, since admitting it may be what runs out of memory.
-            if not self.decoder.admit(job, job.request.prompt, job.request.max_tokens):
+            if not self.decoder.admit(job, job.prompt, job.request.max_tokens - len(job.sampled)):
                 waiting.appendleft(live.pop())
                 return
 
     def _draw_next(self, live: list[Generation]) -> list[Generation]:
-        """Draw one token for each job, and return those that go on."""
-        logits, rows = self.decoder.advance({job: job.sampled[-1:] for job in live})
-        going_on = []
-        for job, (token, logprob) in zip(live, draw(logits, rows, live), strict=True):
+        """Draw a token for each job that stands at a choice, and return the jobs that go on."""
+        logits, rows = self.decoder.advance({job: job.read(self.decoder.takes_runs) for job in live})
+        choosing = {job: row for job, row in zip(live, rows, strict=True) if not job.unread}
+        for job, (token, logprob) in draw(logits, choosing).items():
             job.add(token, logprob)
+        going_on = []
+        for job in live:
             if job.settle(self._version):
                 self.decoder.release(job)
             else:

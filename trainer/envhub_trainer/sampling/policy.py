@@ -1,7 +1,7 @@
 """A renderer and a sampler, as a policy."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,8 @@ from envhub.rollout.policy import Turn
 from envhub.sdk.messages import Message, Observation, ToolCall, as_action
 from envhub.sdk.trajectory import Call, Tokens, Usage
 from envhub_trainer.sampling.sampler import Request
+from envhub_trainer.tokens.grammars.matching import Grammar
+from envhub_trainer.tokens.grammars.replies import reply_grammar, required_tools
 from envhub_trainer.tokens.renderer import Prompt, Renderer
 
 
@@ -30,6 +32,8 @@ class ModelPolicy:
     max_tokens: int
     max_context: int | None = None
     lane: int = 0
+    constrain: bool = False
+    """Whether it samples within the grammar of each observation's tools, response_format and choices."""
 
     @property
     def context(self) -> int:
@@ -44,10 +48,12 @@ class ModelPolicy:
             raise InfrastructureError(str(error)) from error  # One odd conversation must not end the run.
 
     def complete(self, seen: Observation, seed: int, earlier: Sequence[Call]) -> Call:
-        if seen.response_format not in (None, {"type": "text"}):
-            raise InputError("envhub cannot enforce a response_format. Ask for it in the prompt, and reward it.")
+        if not self.constrain and seen.response_format not in (None, {"type": "text"}):
+            raise InputError("Only a grammar can enforce a response_format. Turn constrain on.")
         prompt = self.renderer.prompt(seen, earlier, self.context)
-        if not (allowed := _forced_tools(seen)):
+        if self.constrain:
+            return self._draw(seen, prompt, seed, reply_grammar(self.renderer, seen, prompt))
+        if not (allowed := required_tools(seen)):
             return self._draw(seen, prompt, seed)
         name = allowed[0]
         if len(allowed) > 1:
@@ -71,26 +77,14 @@ class ModelPolicy:
                 "tool_choice cannot be honoured: the chat template does not write that tool's name as it is. Rename it."
             ) from None
 
-    def _draw(self, seen: Observation, prompt: Prompt, seed: int) -> Call:
+    def _draw(self, seen: Observation, prompt: Prompt, seed: int, grammar: Grammar | None = None) -> Call:
         context = self.context
         if len(prompt.ids) >= context:
             raise ContextOverflow(f"The prompt has {len(prompt.ids)} tokens, and the context length is {context}.")
         limit = min(seen.max_tokens or self.max_tokens, self.max_tokens, context - len(prompt.ids))
         stop_ids = self.renderer.stop_ids
-        tokens = self.sampler.sample(Request(prompt.ids, limit, self.temperature, seed, stop_ids, seen.stop, self.lane))
+        request = Request(prompt.ids, limit, self.temperature, seed, stop_ids, seen.stop, self.lane, grammar=grammar)
+        tokens = self.sampler.sample(request)
         reply = self.renderer.reply(seen, prompt, tokens.sampled)
         cut_off = len(tokens.sampled) >= limit and tokens.sampled[-1] not in stop_ids
         return Call(seen, reply, tokens, Usage(len(tokens.prompt), len(tokens.sampled)), cut_off)
-
-
-def _forced_tools(seen: Observation) -> list[str]:
-    """The tools of which the reply must call one."""
-    choice, names = seen.tool_choice, [tool.name for tool in seen.tools if tool.name]
-    if choice in (None, "auto", "none"):
-        return []
-    if isinstance(choice, Mapping):
-        function = choice.get("function")
-        names = [name for name in names if isinstance(function, Mapping) and name == function.get("name")]
-    if not names:
-        raise InputError("tool_choice asks for a tool that is not among the tools.")
-    return names

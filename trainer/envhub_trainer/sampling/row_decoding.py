@@ -35,6 +35,8 @@ class RowDecoder:
     starts from the longest copy that it extends.
     """
 
+    takes_runs = False
+
     def __init__(self, network: Network, capacity: int, token_bytes: int) -> None:
         """`capacity` is in tokens, each of which takes `token_bytes`."""
         self.computed = 0

@@ -1,7 +1,7 @@
 """The one interface to whatever draws tokens."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Protocol
 
 from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
+from envhub_trainer.tokens.grammars.matching import Grammar
 
 FLOAT32_GAP = 0.01
 """The mean log-probability gap to the learner that a step may show when both sides use float32."""
@@ -42,11 +43,17 @@ class Request:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     """Both penalties count the reply's tokens, not the prompt's."""
+    grammar: Grammar | None = None
+    """Each token is drawn among those that it allows."""
 
     @property
     def is_trainable(self) -> bool:
         """The learner repeats neither truncation nor penalties, so either would bias every importance ratio."""
         return self.top_p == 1 and not (self.top_k or self.frequency_penalty or self.presence_penalty)
+
+    def answered(self, sampled: Sequence[int], logprobs: Sequence[float], version: int) -> Tokens:
+        grammar = self.grammar.text if self.grammar else None
+        return Tokens(self.prompt, tuple(sampled), tuple(logprobs), version, self.temperature or 1.0, grammar)
 
     @property
     def is_cancelled(self) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from envhub.errors import ContextOverflow, InputError
+from envhub_trainer.tokens.grammars.matching import Grammars
 
 _FIRST_MASK = 0xF0000  # Private-use plane 15.
 _ESCAPE = "\U0010fffd"  # Marks a mask character that the text really held.
@@ -43,6 +44,7 @@ class Codec:
         self._to_mask = re.compile(f"{self.control_pattern.pattern}|{masks}|{_ESCAPE}")
         self._masked = re.compile(f"{_ESCAPE}(.)|{masks}", re.DOTALL)
         self._definition = definition
+        self.grammars = Grammars(self._plain.to_str, tokenizer.eos_token_id)
         self._strict: tuple[Any, dict[int, list[int]]] | None = None
 
     def mask(self, value: Any) -> Any:

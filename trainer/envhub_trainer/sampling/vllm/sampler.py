@@ -14,9 +14,13 @@ from envhub_trainer.sampling.sampler import Request, TokenStream
 from envhub_trainer.sampling.vllm.alternation import Alternation, Side
 from envhub_trainer.sampling.vllm.client import Unreachable, VllmClient, VllmError
 from envhub_trainer.sampling.vllm.replica import Lora, Replica
+from envhub_trainer.tokens.grammars.matching import Grammar, OutsideGrammar, forced_token
 
 PROBE_TEXT = "The ferry left at 7:40 with twelve bicycles, a crate of lemons and one nervous goat. Mara counted them."
 _PROBE_TOKENS = 24
+GRAMMAR_HINT = "Start it with --structured-outputs-config.backend guidance, and with no --reasoning-parser."
+_SURE = -1e-3
+"""The least log-probability that rounding can give a forced token."""
 
 
 class VllmSampler:
@@ -66,7 +70,9 @@ class VllmSampler:
                     if not self._can_spare(replica):
                         raise
         sampled, logprobs = zip(*drawn, strict=True)
-        return Tokens(request.prompt, sampled, logprobs, lora.version, request.temperature or 1.0)
+        if request.grammar and not _keeps_to(request.grammar, sampled, logprobs):
+            raise VllmError(f"vLLM at {replica.client.url} did not keep to a reply's grammar. {GRAMMAR_HINT}")
+        return request.answered(sampled, logprobs, lora.version)
 
     def publish(self, version: int, adapter: Path) -> None:
         lora = self.load(version, adapter)
@@ -153,4 +159,14 @@ def _draw(client: VllmClient, model: str, request: Request, stream: TokenStream)
 def _options(request: Request) -> dict[str, Any]:
     named = ("max_tokens", "temperature", "seed", "top_p", "top_k", "frequency_penalty", "presence_penalty")
     stops = {"stop": list(request.stop), "stop_token_ids": sorted(request.stop_ids), "skip_special_tokens": False}
-    return {name: getattr(request, name) for name in named} | stops
+    grammar = {"structured_outputs": {"grammar": request.grammar.text}} if request.grammar else {}
+    return {name: getattr(request, name) for name in named} | stops | grammar
+
+
+def _keeps_to(grammar: Grammar, sampled: Sequence[int], logprobs: Sequence[float]) -> bool:
+    """Tell whether a reply looks drawn under envhub's masks. Another backend would force other tokens, or none."""
+    try:
+        masks = grammar.masks(sampled)
+    except OutsideGrammar:
+        return False
+    return all(logprob > _SURE or forced_token(mask) is None for mask, logprob in zip(masks, logprobs, strict=True))

@@ -1,0 +1,1 @@
+"""Grammars for replies: written from an observation, and matched token by token with llguidance."""
