@@ -18,6 +18,7 @@ from envhub.cli import (
     authoring,
     doctor,
     evaluate,
+    host,
     hub,
     install,
     play,
@@ -50,6 +51,7 @@ app.command()(install.publish)
 app.command()(train.train)
 app.command()(train.sft)
 app.command()(serve.serve)
+app.command()(host.host)
 app.command()(runs.export)
 app.command()(runs.forecast)
 app.command()(doctor.doctor)

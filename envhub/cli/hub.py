@@ -48,6 +48,9 @@ def info(name: EnvName, as_json: AsJson = False) -> None:
         return
     title = " ".join(filter(None, [facts["name"], facts["version"]]))
     say(f"{title} ({_status(facts)})\n{facts['summary']}\n")
+    if facts["status"] == "bridge":
+        say(f"`envhub info {name}:TARGET` shows the settings for one of its environments.")
+        return
     if "settings" not in facts:
         say(f"`envhub install {name}` installs what it needs.")
         _show_references(references)
@@ -89,6 +92,8 @@ def commands_of(name: str) -> Callable[..., object] | None:
 
     if (manifest := catalogue().get(name)) is None:
         return None
+    if manifest.bridge:
+        raise InputError(f"{name} has no commands of its own. Try: envhub info {name}")
     if (runtime := enter(manifest)).isolated:
         debug = ["--debug"] if logging.getLogger("envhub").isEnabledFor(logging.DEBUG) else []
         return lambda arguments, prog_name: sys.exit(run_envhub(runtime, [name, *arguments, *debug]))

@@ -15,7 +15,7 @@ from envhub.terminal import printable
 if TYPE_CHECKING:
     from envhub.hub.installing.install import InstallOutcome
 
-_WHAT = "NAME[@VERSION], a package's folder, a wheel, or git+URL[@REF]."
+_WHAT = "NAME[@VERSION], a package's folder, a wheel, git+URL[@REF], or verifiers:PACKAGE."
 
 
 def install(
@@ -44,7 +44,8 @@ def install(
         return
     for one in outcomes:
         name, how = one.manifest.name, ", in a venv of its own" if one.runtime.isolated else ""
-        say(f"{name} {one.manifest.version} is ready{how}. Train it with: envhub train {name}")
+        use = one.manifest.summary if one.manifest.is_bare_bridge else f"Train it with: envhub train {name}"
+        say(f"{name} {one.manifest.version} is ready{how}. {use}")
     if not outcomes:
         say(f"{lock} lists nothing to install.")
 

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import Distribution, distributions
 
 from envhub.errors import InputError, describe, did_you_mean
-from envhub.hub import registry
+from envhub.hub import bridges, registry
 from envhub.hub.folders import host_paths
 from envhub.hub.lock import Locked, installed, installed_folder
 from envhub.hub.manifest import Manifest, from_distribution, from_source
+from envhub.hub.names import name_problem
 from envhub.hub.paths import from_path, is_path
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,10 @@ def catalogue() -> dict[str, Manifest]:
     except InputError as error:
         log.warning("%s Until it is mended, nothing that it lists can be used.", error)
         locked = {}
-    for name, entry in locked.items():
-        if not entry.is_bundled:
+    for name, entry in sorted(locked.items(), key=lambda item: item[1].bridge is not None):
+        if entry.bridge:
+            found[name] = _from_locked_guest(entry, found)
+        elif not entry.is_bundled:
             found[name] = from_locked(entry)
         elif name in shipped:
             pins = entry.packages if entry.version == shipped[name].version else {}
@@ -34,10 +37,21 @@ def catalogue() -> dict[str, Manifest]:
 
 
 def find(name: str) -> Manifest:
-    """By its name, or by the path of a folder or a file."""
+    """By its name, by the path of a folder or a file, or as `BRIDGE:TARGET`."""
+    if bridged := split_bridged(name):
+        bridge, target = bridged
+        guest = None if is_path(target) else catalogue().get(bridges.bridged_name(bridge.name, target.lower()))
+        return guest if guest and guest.bridge else bridges.through(bridge, target)
     if is_path(name) or (os.path.lexists(name.partition(":")[0]) and name not in catalogue()):
         return from_path(name)
     return find_named(name)
+
+
+def split_bridged(reference: str) -> tuple[Manifest, str] | None:
+    """Return the bridge and the target of `BRIDGE:TARGET`, or None for any other reference."""
+    name, colon, target = reference.partition(":")
+    found = catalogue().get(name) if colon and not name_problem(name) else None
+    return (found, target) if found and found.is_bare_bridge else None
 
 
 def find_named(name: str) -> Manifest:
@@ -75,6 +89,13 @@ def from_locked(entry: Locked) -> Manifest:
     manifest = manifest or _broken(entry.name, entry.version, "Its files are gone. Install it again.")
     facts = {"origin": "installed", "source": folder, "isolated": entry.isolated, "pins": entry.packages}
     return manifest.model_copy(update=facts)
+
+
+def _from_locked_guest(entry: Locked, known: Mapping[str, Manifest]) -> Manifest:
+    folder, bridge = installed_folder(entry), known.get(str(entry.bridge))
+    if bridge is None or (package := bridges.unpacked_guest(folder)) is None:
+        return _broken(entry.name, entry.version, f"Its files or its bridge are gone. Install {entry.source} again.")
+    return bridges.from_unpacked(bridge, folder, package).model_copy(update={"pins": entry.packages})
 
 
 def _broken(name: str, version: str | None, problem: str) -> Manifest:

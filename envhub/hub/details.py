@@ -17,6 +17,7 @@ def listing(manifest: Manifest) -> dict[str, Any]:
     try:
         runtime = existing(manifest)
         status = "ready" if runtime else "not installed"
+        status = "bridge" if manifest.is_bare_bridge else status
     except Exception as error:  # Whatever is wrong with one plugin, the others are listed.
         status = "incompatible" if isinstance(error, InputError) else "broken"
         problem = str(error) if isinstance(error, EnvhubError) else describe(error)
@@ -34,7 +35,7 @@ def details(name: str) -> dict[str, Any]:
 
     manifest = find(name)
     facts = listing(manifest)
-    if facts["status"] == "not installed" and not manifest.path:
+    if manifest.is_bare_bridge or (facts["status"] == "not installed" and not manifest.path):
         return facts
     manifest, kind = load(name)
     facts = listing(manifest)

@@ -54,7 +54,7 @@ def describe_code(items: Sequence[Any], whole_packages: bool) -> Code:
             continue
         names.append(_definition(item))
         files |= _files_of(sys.modules.get(package if whole_packages else module))
-    return names, _hashes(files)
+    return names, file_hashes(files)
 
 
 def modules_beside(file: Path) -> dict[str, str]:
@@ -66,10 +66,10 @@ def modules_beside(file: Path) -> dict[str, str]:
             new = {*file.parent.glob(f"{name}.py"), *package.rglob("*.py")} - found
             found |= new
             unread += new
-    return _hashes({path.relative_to(file.parent).as_posix(): path for path in found})
+    return file_hashes({path.relative_to(file.parent).as_posix(): path for path in found})
 
 
-def _hashes(files: Mapping[str, Path]) -> dict[str, str]:
+def file_hashes(files: Mapping[str, Path]) -> dict[str, str]:
     return {name: hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest() for name, path in files.items()}
 
 

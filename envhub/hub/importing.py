@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import pkgutil
 import re
 import sys
@@ -29,6 +30,10 @@ def import_class(manifest: Manifest) -> tuple[Manifest, type[Env]]:
             if manifest.file is not None:
                 return _from_file(manifest, manifest.file)
             kind = pkgutil.resolve_name(manifest.target)
+            if manifest.guest is not None:
+                _admit(manifest.guest)
+            if manifest.argument is not None:
+                kind = kind.environment(manifest.argument)
     except EnvhubError:
         raise
     except (Exception, SystemExit) as error:
@@ -37,6 +42,18 @@ def import_class(manifest: Manifest) -> tuple[Manifest, type[Env]]:
     if not (isinstance(kind, type) and issubclass(kind, Env)):
         raise EnvhubError(f"The entry point of {manifest.name!r}, {manifest.target}, is not a subclass of envhub.Env.")
     return manifest, kind
+
+
+def import_bridge(manifest: Manifest) -> ModuleType:
+    """Import a bridge's module, which must load before its dependencies are installed."""
+    with _lock, _searched_first(manifest):
+        return importlib.import_module(manifest.target)
+
+
+def _admit(guest: Path) -> None:
+    """Make a guest importable in its worker, and in the processes that it starts."""
+    sys.path.append(str(guest))
+    os.environ["PYTHONPATH"] = str(guest)
 
 
 def mount(root: Path, package: str | None = None) -> None:

@@ -12,6 +12,7 @@ import gymnasium
 
 from envhub.errors import InputError
 from envhub.home import home
+from envhub.hub.bridges import bridged_name
 from envhub.hub.catalogue import find
 from envhub.hub.importing import import_class, mount
 from envhub.hub.isolation.process import Supervisor
@@ -51,14 +52,30 @@ def forget(name: str) -> None:
 
 
 def load_manifest(manifest: Manifest) -> tuple[Manifest, type[Env]]:
+    if manifest.is_bare_bridge:  # Before anything is installed for it.
+        raise InputError(f"{manifest.name} is a bridge, so say where it leads. {manifest.summary}")
     runtime = enter(manifest)
     manifest = manifest.model_copy(update={"isolated": runtime.isolated})
-    return (manifest, proxy_class(Supervisor(manifest, runtime))) if runtime.isolated else import_class(manifest)
+    if runtime.isolated:
+        kind: type[Env] = proxy_class(Supervisor(manifest, runtime))
+    else:
+        manifest, kind = import_class(manifest)
+    if manifest.bridge and manifest.path:
+        summary = (kind.__doc__ or manifest.summary).strip().partition("\n")[0]
+        manifest = manifest.model_copy(
+            update={"name": bridged_name(manifest.bridge, kind.__name__), "summary": summary}
+        )
+    return manifest, kind
 
 
 def name_of(reference: str | os.PathLike[str]) -> str:
     """The name that its runs and results are stored under."""
-    if isinstance(reference, str) and not is_path(reference) and not os.path.lexists(reference.partition(":")[0]):
+    if (
+        isinstance(reference, str)
+        and not is_path(reference)
+        and ":" not in reference
+        and not os.path.lexists(reference)
+    ):
         return reference
     return load(reference)[0].name
 

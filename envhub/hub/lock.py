@@ -1,5 +1,6 @@
 """The lock: what is installed, exactly. Replacing this one file is what commits an install."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
@@ -23,7 +24,10 @@ class Locked(BaseModel):
     registry: str | None = None
     """Its location."""
     source: str
-    """`bundled`, `git+URL`, or a wheel: an HTTPS URL, or a path relative to the registry, or else to the lock."""
+    """`bundled`, `git+URL`, or a wheel: an HTTPS URL, or a path relative to the registry, or else to the lock.
+
+    For another framework's package it is `BRIDGE:PACKAGE`, and `sha256` covers the package's files.
+    """
     sha256: Sha256 | None = None
     """The wheel's. One built from git may differ between machines, so there the commit is what is verified."""
     commit: Commit | None = None
@@ -35,6 +39,11 @@ class Locked(BaseModel):
     @property
     def is_bundled(self) -> bool:
         return self.source == BUNDLED and self.registry is None
+
+    @property
+    def bridge(self) -> str | None:
+        found = re.fullmatch(r"([a-z0-9-]+):[a-z0-9-]+", self.source)
+        return found[1] if found and self.registry is None else None
 
     @model_validator(mode="after")
     def _pinned(self) -> Self:

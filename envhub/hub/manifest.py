@@ -16,6 +16,7 @@ from envhub.validation import validate
 from envhub.version import __version__
 
 ENTRY_POINT_GROUP = "envhub.environments"
+BRIDGE_GROUP = "envhub.bridges"
 DISTRIBUTION = "envhub-rl"
 NEVER_FETCHED = (DISTRIBUTION, "envhub")
 """The SDK is always the running one, and `envhub` on PyPI is an unrelated package."""
@@ -28,7 +29,7 @@ class Manifest(BaseModel):
     version: str | None
     summary: str
     target: str
-    """The entry point, as `module:Class`."""
+    """The entry point, as `module:Class`. A bridge's is a module."""
     requires: tuple[str, ...]
     tags: tuple[str, ...] = ()
     source: Path | None = None
@@ -42,6 +43,21 @@ class Manifest(BaseModel):
     """The versions that its dependencies are locked to."""
     problem: str | None = None
     """Why it cannot load, if its metadata already shows that."""
+    bridge: str | None = None
+    """The name of the bridge that it is, or that it is played through."""
+    argument: str | None = None
+    """What the bridge leads to. With none, this is the bridge itself, which cannot be played."""
+    guest: Path | None = None
+    """The folder that holds the other framework's package."""
+
+    @property
+    def is_bare_bridge(self) -> bool:
+        return self.bridge is not None and self.argument is None
+
+    @property
+    def runtime_name(self) -> str:
+        """The name that its dependencies are kept under. A bridge's targets share them, unless they are installed."""
+        return self.bridge if self.bridge and self.origin != "installed" else self.name
 
     @property
     def reference(self) -> str:
@@ -102,9 +118,9 @@ def _of_extras(extras: set[str]) -> list[Requirement]:
 
 def from_source(folder: Path, name: str | None = None) -> Manifest:
     """From a package's folder. With no `name`, it must hold exactly one environment."""
-    file = folder / "pyproject.toml"
-    project = validate(_PyProject, read_toml(file), str(file)).project
-    targets = project.entry_points.get(ENTRY_POINT_GROUP, {})
+    file, project = folder / "pyproject.toml", read_project(folder)
+    bridges = project.entry_points.get(BRIDGE_GROUP, {})
+    targets = project.entry_points.get(ENTRY_POINT_GROUP, {}) | bridges
     if name is None and len(targets) > 1:
         raise InputError(f"{folder} holds {', '.join(targets)}. Pick one, as in {folder}:{min(targets)}")
     name = name or next(iter(targets), None)
@@ -117,10 +133,12 @@ def from_source(folder: Path, name: str | None = None) -> Manifest:
         target=targets[name],
         requires=project.dependencies,
         source=folder,
+        bridge=name if name in bridges else None,
     )
 
 
-class _Project(BaseModel):
+class Project(BaseModel):
+    name: str | None = None
     version: str | None = None
     description: str = ""
     dependencies: tuple[str, ...] = ()
@@ -128,12 +146,17 @@ class _Project(BaseModel):
 
 
 class _PyProject(BaseModel):
-    project: _Project = _Project()
+    project: Project = Project()
+
+
+def read_project(folder: Path) -> Project:
+    file = folder / "pyproject.toml"
+    return validate(_PyProject, read_toml(file), str(file)).project
 
 
 def from_distribution(package: Distribution) -> list[Manifest]:
     """The environments of an installed package, or of a wheel."""
-    points = package.entry_points.select(group=ENTRY_POINT_GROUP)
+    points = [point for point in package.entry_points if point.group in (ENTRY_POINT_GROUP, BRIDGE_GROUP)]
     metadata = package.metadata.json if points else {}
     return [
         Manifest(
@@ -144,6 +167,7 @@ def from_distribution(package: Distribution) -> list[Manifest]:
             requires=tuple(metadata.get("requires_dist", ())),
             tags=tuple(filter(None, re.split(r"[,\s]+", " ".join(metadata.get("keywords", ()))))),
             origin="pip",
+            bridge=point.name if point.group == BRIDGE_GROUP else None,
         )
         for point in points
     ]

@@ -7,7 +7,7 @@ COMMANDS = frozenset(
     (
         *("list", "search", "info", "install", "uninstall", "registry", "lock", "new", "check", "play", "publish"),
         *("eval", "leaderboard", "results", "verify", "ui"),
-        *("train", "sft", "runs", "export", "forecast", "serve", "doctor", "help"),
+        *("train", "sft", "runs", "export", "forecast", "serve", "host", "doctor", "help"),
     )
 )
 """Names that are kept for envhub's own commands, because `envhub NAME ...` runs an environment's."""

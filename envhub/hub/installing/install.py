@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from packaging.version import Version
 from envhub.errors import InputError
 from envhub.home import home, home_folder
 from envhub.hub import folders
-from envhub.hub.catalogue import catalogue, find_named, from_locked
+from envhub.hub.catalogue import catalogue, find_named, from_locked, split_bridged
 from envhub.hub.installing.fetching import Fetched, Fetcher
+from envhub.hub.installing.guests import Guest, place_guest, requested_guest
 from envhub.hub.isolation.process import try_loading
 from envhub.hub.loading import forget
 from envhub.hub.lock import BUNDLED, Locked, installed, installed_folder, lock_file, read_lock, write_lock
@@ -40,16 +41,15 @@ class InstallOutcome:
 
 @dataclass(frozen=True)
 class _Installation:
-    fetched: Fetched
+    fetched: Fetched | Guest
     isolated: bool
     pins: Mapping[str, str] = field(default_factory=dict)
 
 
 def install(requests: Sequence[str], consent: Consent, registry: str | None, isolated: bool) -> list[InstallOutcome]:
     with Fetcher() as fetcher:
-        return _carry_out(
-            [_Installation(fetcher.requested(text, registry), isolated) for text in requests], consent, fetcher
-        )
+        jobs = [_Installation(_requested(text, registry, fetcher), isolated) for text in requests]
+        return _carry_out(jobs, consent, fetcher)
 
 
 def install_lock(file: Path, consent: Consent, isolated: bool) -> list[InstallOutcome]:
@@ -57,7 +57,7 @@ def install_lock(file: Path, consent: Consent, isolated: bool) -> list[InstallOu
     with Fetcher() as fetcher:
         entries = read_lock(file).values()
         jobs = [
-            _Installation(fetcher.locked(one, file.parent), isolated or one.isolated, one.packages) for one in entries
+            _Installation(_locked(one, file.parent, fetcher), isolated or one.isolated, one.packages) for one in entries
         ]
         return _carry_out(jobs, consent, fetcher)
 
@@ -91,11 +91,26 @@ def export_lock(file: Path) -> list[Path]:
     return copies
 
 
+def _requested(text: str, registry: str | None, fetcher: Fetcher) -> Fetched | Guest:
+    if (bridged := split_bridged(text)) is None:
+        return fetcher.requested(text, registry)
+    if registry:
+        raise InputError(f"{text} comes from a package index, which UV_INDEX names, and not from a --registry.")
+    return requested_guest(*bridged)
+
+
+def _locked(entry: Locked, folder: Path, fetcher: Fetcher) -> Fetched | Guest:
+    if bridged := split_bridged(f"{entry.source}@{entry.version}") if entry.bridge else None:
+        return replace(requested_guest(*bridged), sha256=entry.sha256)
+    return fetcher.locked(entry, folder)
+
+
 def _carry_out(jobs: Sequence[_Installation], consent: Consent, fetcher: Fetcher) -> list[InstallOutcome]:
     earlier = installed()
     for job in jobs:
-        _refuse_if_republished(job.fetched, earlier.get(job.fetched.name or ""))
-    if foreign := [_describe(job.fetched) for job in jobs if not isinstance(job.fetched.contents, Manifest)]:
+        if isinstance(job.fetched, Fetched):
+            _refuse_if_republished(job.fetched, earlier.get(job.fetched.name or ""))
+    if foreign := [description for job in jobs if (description := _describe(job.fetched))]:
         consent("\n".join(foreign))
     outcomes: list[InstallOutcome] = []
     with _changing() as (entries, touched):
@@ -105,7 +120,8 @@ def _carry_out(jobs: Sequence[_Installation], consent: Consent, fetcher: Fetcher
                     raise InputError(f"{manifest.name} is asked for twice. Install one of them.")
                 touched[manifest.name] = None
                 runtime = provide(manifest)
-                try_loading(manifest, runtime)
+                if not manifest.is_bare_bridge:
+                    try_loading(manifest, runtime)
                 touched[manifest.name] = runtime.folder
                 if entry:
                     entries[entry.name] = entry = entry.model_copy(update={"packages": runtime.packages()})
@@ -138,6 +154,10 @@ def _sweep(unused: list[Path]) -> None:
 
 def _placed(job: _Installation, fetcher: Fetcher) -> Iterator[tuple[Manifest, Locked | None]]:
     """Each of the job's environments, with its own files in place and not yet in the lock."""
+    if isinstance(job.fetched, Guest):
+        manifest, locked = place_guest(job.fetched)
+        yield manifest.model_copy(update={"pins": manifest.pins | dict(job.pins)}), locked
+        return
     fetched, contents = job.fetched, job.fetched.contents
     if isinstance(contents, Manifest):
         if contents.origin == "pip" and job.isolated:
@@ -201,7 +221,14 @@ def _refuse_if_republished(fetched: Fetched, earlier: Locked | None) -> None:
             )
 
 
-def _describe(fetched: Fetched) -> str:
+def _describe(fetched: Fetched | Guest) -> str | None:
+    """Say what the user is asked to agree to. None for what is here already."""
+    if isinstance(fetched, Guest):
+        return (
+            f"{fetched.requirement}, for {fetched.bridge.name}\n  from:     your package index, with all that it needs"
+        )
+    if isinstance(fetched.contents, Manifest):
+        return None
     wheel = fetched.contents if isinstance(fetched.contents, Wheel) else None
     chosen = _chosen(wheel, fetched) if wheel else []
     title = ", ".join(f"{one.name} {one.version}" for one in chosen) or fetched.name or "A package"

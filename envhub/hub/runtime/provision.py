@@ -47,7 +47,7 @@ class Runtime:
 def existing(manifest: Manifest) -> Runtime | None:
     """Where it can run with nothing more installed. It is asked anew each time, as the host's packages change."""
     wanted = manifest.dependencies()
-    if is_running_in_venv_of(manifest.name):
+    if is_running_in_venv_of(manifest.runtime_name):
         return Runtime()
     if not manifest.isolated:
         for folder in (None, *_built(manifest, "added")):
@@ -88,7 +88,7 @@ def enter(manifest: Manifest) -> Runtime:
             runtime = provide(manifest.model_copy(update={"isolated": True, "pins": own}))
         else:
             site.addsitedir(str(runtime.folder))  # At the end of the path, so the host's own packages always win.
-    for folder in filter(None, (runtime.folder, manifest.source)):
+    for folder in filter(None, (runtime.folder, manifest.source, manifest.guest)):
         folders.hold(folder)
     return runtime
 
@@ -136,7 +136,7 @@ def _built(manifest: Manifest, kind: str) -> list[Path]:
 def _prefix(manifest: Manifest, kind: str) -> str:
     # Several interpreters, and several installations of envhub, may share a home.
     host = sys.implementation.cache_tag, sysconfig.get_platform(), sys.prefix, str(SDK), __version__
-    return f"{_slug(manifest.name)}.{kind}.{_digest([FORMAT, host, sorted(manifest.requires)])}"
+    return f"{_slug(manifest.runtime_name)}.{kind}.{_digest([FORMAT, host, sorted(manifest.requires)])}"
 
 
 def _slug(name: str) -> str:

@@ -20,8 +20,8 @@ from envhub.hub.runtime.uv import pip_install, run_uv
 
 SDK = Path(__file__).resolve().parents[2]
 _OWNER = "envhub-environment"
-_HOST_ONLY = {"fastapi", "httpx", "jinja2", "markdown-it-py", "tomlkit", "uv", "uvicorn"}
-"""What only the viewer and the installer use, so that an environment may pin any version of it."""
+_HOST_ONLY = {"fastapi", "httpx", "jinja2", "markdown-it-py", "tomlkit", "uv", "uvicorn", "websockets"}
+"""What only the viewer, the host and the installer use, so that an environment may pin any version of it."""
 # Putting the SDK's folder on the path would bring all the host's packages with it.
 _IMPORT_SDK = """\
 import importlib.util
@@ -43,7 +43,7 @@ def build_venv(manifest: Manifest, venv: Path) -> None:
             _copy(package, site_packages(venv))
     pip_install([*sdk, *manifest.dependencies()], venv, failure, python=python_of(venv), pins=manifest.pins)
     (site_packages(venv) / "envhub.py").write_text(_IMPORT_SDK.format(file=str(SDK / "__init__.py")), "utf-8")
-    (venv / _OWNER).write_text(manifest.name, "utf-8")
+    (venv / _OWNER).write_text(manifest.runtime_name, "utf-8")
 
 
 def can_run_sdk(packages: Mapping[str, str]) -> bool:

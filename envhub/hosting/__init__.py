@@ -1,0 +1,1 @@
+"""Serving an environment to other trainers, over the OpenEnv protocol."""

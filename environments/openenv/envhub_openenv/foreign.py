@@ -1,0 +1,191 @@
+"""Any OpenEnv server as a conversation. Its tools become the model's, and any other action becomes one tool."""
+
+import json
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
+from pydantic_core import from_json
+
+import envhub
+from envhub_openenv.random_player import random_call
+from envhub_openenv.sessions import RemoteEnv, ServerError, Servers
+
+ACTION_TOOL = "act"
+MAX_CALLS_PER_MESSAGE = 64
+_TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
+_REFUSED_ACTION = ("VALIDATION_ERROR", "EXECUTION_ERROR")
+_SERVER_FAULTS = ("transport_error", "timeout")
+
+
+class _Result(BaseModel):
+    observation: dict[str, Any]
+    reward: float | None = None
+    done: bool = False
+
+
+class _Mistake(Exception):
+    """The model's call cannot be carried out, and it is told why."""
+
+
+class Foreign(RemoteEnv):
+    class Config(envhub.Config):
+        system: str | None = None
+        """The system prompt. By default, the server's description of itself."""
+        reset: dict[str, JsonValue] = Field(default_factory=dict)
+        """Sent with each reset, beside the seed, as in `--set reset.level=3`."""
+        hide: list[str] = Field(default_factory=list)
+        """Fields of the observation that the model must not see."""
+        min_reward: float = -1.0
+        """The lowest total that an episode can earn. The protocol does not tell."""
+        max_reward: float = 1.0
+        """The highest."""
+        max_turns: int = Field(default=50, ge=1)
+        """Replies that an episode may take."""
+        keep_reward_when_cut: bool = False
+        """An episode that runs out of turns keeps what it earned, instead of dropping to `min_reward`."""
+
+        @model_validator(mode="after")
+        def _ordered(self) -> Self:
+            if self.min_reward >= self.max_reward:
+                raise ValueError("min_reward must be below max_reward")
+            return self
+
+    config: Config
+    replay = "none"
+    documents: ClassVar[dict[str, Any]]
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.min_reward, self.max_reward = self.config.min_reward, self.config.max_reward
+        self.max_turns = self.config.max_turns
+        action = self.documents["schema"]["action"]
+        self._has_tools = action.get("title") in _TOOL_ACTIONS or "tool_name" in action.get("required", ())
+
+    def start(self, task: envhub.Task) -> envhub.Observation:
+        first = _read(self._begin({"seed": int(self.np_random.integers(2**31)), **self.config.reset}))
+        if first.done:
+            raise envhub.InfrastructureError("The server ended the episode before its first action.")
+        self._latest, self._counts = first.observation, {"tool_calls": 0, "tool_errors": 0}
+        tools = self._listed_tools() if self._has_tools else [self._action_tool()]
+        messages = envhub.Message.system(self._system()), envhub.Message.user(self._shown(first.observation))
+        return envhub.Observation(messages=messages, tools=tuple(tools))
+
+    def respond(self, message: envhub.Message) -> envhub.Step:
+        if not message.tool_calls:
+            if not self._has_tools:  # Giving up must not be a way around a game's penalties.
+                return envhub.Step(f"Call the tool {ACTION_TOOL} to act.", metrics=self._counts)
+            self.close()
+            return envhub.Step(rewards={"reward": 0.0}, metrics=self._counts, done=True)
+        answers, reward, done = [], 0.0, False
+        for index, call in enumerate(message.tool_calls):
+            self._counts["tool_calls"] += 1
+            try:
+                result = self._carry_out(call, index)
+                text, failed = self._tool_output(result.observation)
+                reward, done, self._latest = reward + (result.reward or 0.0), result.done, result.observation
+            except _Mistake as mistake:
+                text, failed = f"Error: {mistake}", True
+            self._counts["tool_errors"] += failed
+            answers.append(envhub.Message.tool(text, call.id))
+            if done:
+                self.close()
+                break
+        return envhub.Step(answers, rewards={"reward": reward}, metrics=self._counts, done=done)
+
+    def cut_short(self, reason: str) -> Any:
+        self.close()
+        return envhub.Step() if self.config.keep_reward_when_cut and reason == "turns" else super().cut_short(reason)
+
+    def random(self, rng: np.random.Generator) -> envhub.Message:
+        tools = self.observation.tools
+        if not tools or (self._has_tools and rng.random() < 0.25):
+            return envhub.Message.assistant("Done.")
+        return envhub.Message.assistant(tool_calls=[random_call(tools, self._latest.get("legal_actions"), rng)])
+
+    def data_version(self) -> str:
+        return json.dumps(self.documents, sort_keys=True)
+
+    def labels(self) -> list[str]:
+        return ["the splits may share tasks"]
+
+    def _system(self) -> str:
+        if self.config.system is not None:
+            return self.config.system
+        how = "Use the tools, and reply without one when you are done." if self._has_tools else "Act with the tool."
+        return f"{self.documents['metadata'].get('description') or ''}\n{how}".strip()
+
+    def _action_tool(self) -> envhub.ToolSchema:
+        schema = dict(self.documents["schema"]["action"])
+        description = schema.pop("description", "Take one action.")
+        # Every action inherits `metadata`, which is for the client.
+        schema["properties"] = {name: one for name, one in schema.get("properties", {}).items() if name != "metadata"}
+        return envhub.ToolSchema(name=ACTION_TOOL, description=description, parameters=schema)
+
+    def _listed_tools(self) -> list[envhub.ToolSchema]:
+        listed = _read(self._ask("step", {"type": "list_tools"})).observation
+        if not listed.get("tools"):
+            raise envhub.InfrastructureError(f"The server lists no tools. It answered {json.dumps(listed)[:500]}")
+        return [
+            envhub.ToolSchema(
+                name=one["name"], description=one.get("description") or "", parameters=one["input_schema"]
+            )
+            for one in listed["tools"]
+        ]
+
+    def _carry_out(self, call: envhub.ToolCall, index: int) -> _Result:
+        if index >= MAX_CALLS_PER_MESSAGE:
+            raise _Mistake(f"a message may hold at most {MAX_CALLS_PER_MESSAGE} tool calls.")
+        if call.name not in (names := [tool.name for tool in self.observation.tools]):
+            raise _Mistake(f"there is no tool {call.name[:80]!r}. The tools are: {', '.join(names)}.")
+        try:
+            arguments = from_json(call.arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError as error:
+            raise _Mistake(f"the arguments are not valid JSON: {error}.") from None
+        if not isinstance(arguments, dict):
+            raise _Mistake("the arguments must be a JSON object.")
+        action = {"type": "call_tool", "tool_name": call.name, "arguments": arguments} if self._has_tools else arguments
+        try:
+            return _read(self._ask("step", action))
+        except ServerError as error:
+            if error.code not in _REFUSED_ACTION:
+                raise
+            problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.data.get("errors", ())]
+            raise _Mistake("; ".join(problems[:5]) or str(error.data.get("message"))[:2000]) from None
+
+    def _tool_output(self, observation: dict[str, Any]) -> tuple[str, bool]:
+        """Return what the model is shown, and whether the call failed."""
+        if not self._has_tools or "tool_name" not in observation:
+            return self._shown(observation), False
+        if error := observation.get("error"):
+            if error.get("error_type") in _SERVER_FAULTS:
+                raise envhub.InfrastructureError(f"The server's tool failed: {error.get('message')}")
+            return f"Error: {error.get('message')}", True
+        result = observation.get("result")
+        if isinstance(result, dict) and isinstance(blocks := result.get("content"), list):
+            texts = [block.get("text") if isinstance(block, dict) else None for block in blocks]
+            if all(isinstance(text, str) for text in texts):
+                return "\n".join(map(str, texts)), bool(result.get("is_error"))
+        return result if isinstance(result, str) else _compact(result), False
+
+    def _shown(self, observation: dict[str, Any]) -> str:
+        shown = {name: value for name, value in observation.items() if name not in self.config.hide}
+        return _compact({name: value for name, value in shown.items() if value or name != "metadata"})
+
+
+def bind(servers: Servers, documents: dict[str, Any]) -> type[Foreign]:
+    metadata = documents["metadata"]
+    name = "".join(filter(str.isprintable, str(metadata.get("name") or "env"))).removesuffix("Environment")
+    members = {"servers": servers, "documents": documents, "__doc__": str(metadata.get("description") or "")}
+    return type(name, (Foreign,), members)
+
+
+def _read(data: dict[str, Any]) -> _Result:
+    try:
+        return _Result.model_validate(data)
+    except ValidationError:
+        raise envhub.InfrastructureError("The server's answer lacks `observation`, `reward` and `done`.") from None
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
