@@ -63,24 +63,27 @@ class TokenTree:
         return Branch(path, len(fresh))
 
 
-def pack(sequences: Sequence[tuple[int, ...]], budget: int) -> list[list[int]]:
+def pack(sequences: Sequence[tuple[int, ...]], budget: int, free_prefix: bool = False) -> list[list[int]]:
     """Group the sequences' indexes so that each group's tree has at most `budget` nodes.
 
     Sorting puts each sequence beside the one it shares most with. One that is over the budget by itself gets a
-    group of its own, together with its prefixes and copies, which cost nothing more.
+    group of its own, together with its prefixes and copies, which cost nothing more. With `free_prefix`, what all of
+    a tree's branches share does not count, so a long prompt runs once and not once for each reply.
     """
     groups: list[list[int]] = []
-    size = 0
+    size = trunk = 0
     previous: tuple[int, ...] = ()
     # In descending order a sequence comes before its prefixes, so these never start a group.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__, reverse=True):
         sequence = sequences[index]
-        added = len(sequence) - shared_length(previous, sequence)
-        if not groups or (added and size + added > budget):
+        shared = shared_length(previous, sequence)
+        if added := len(sequence) - shared:
+            size, trunk = size + added, min(trunk, shared)
+        if not groups or (added and size - trunk * free_prefix > budget):
             groups.append([])
-            size, added = 0, len(sequence)
+            size = trunk = len(sequence)
         groups[-1].append(index)
-        size, previous = size + added, sequence
+        previous = sequence
     return groups
 
 
