@@ -181,7 +181,7 @@ class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     method: ClassVar[str]
     command: ClassVar[str]
     fixed: ClassVar[tuple[str, ...]] = (
-        *("env", "seed", "model", "template", "lora_rank", "lora_alpha", "quantize", "compact"),
+        *("env", "seed", "model", "template", "lora_rank", "lora_alpha", "quantize", "compact", "constrain"),
         *("max_tokens", "max_context", "split", "eval_tasks", "eval_temperature"),
     )
     """What a resumed run cannot change: its weights would not fit, or its scores would not compare."""
@@ -191,6 +191,7 @@ class RunConfig(PoolConfig, HeldOutConfig, ModelConfig):
     env: dict[str, Any] = {}
     max_tokens: int = Field(default=256, ge=1, le=10_000_000)
     compact: bool = False
+    constrain: bool = False
     keep_checkpoints: int = Field(default=2, ge=1)
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
 

@@ -13,7 +13,7 @@ from envhub.errors import EnvhubError, describe
 from envhub_trainer.backends.checkpoints import Checkpoints, Position
 from envhub_trainer.backends.planning import Plan
 from envhub_trainer.backends.vllm_servers import started_servers
-from envhub_trainer.config import LossConfig, ModelConfig, OptimizerConfig, TrainConfig
+from envhub_trainer.config import LossConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig
 from envhub_trainer.hardware.cpu import keep_freed_memory
 from envhub_trainer.learning.datum import Datum, NotFinite
 from envhub_trainer.learning.distributed import ProcessGroup, TorchProcessGroup
@@ -49,7 +49,8 @@ class LocalBackend:
     """The step whose weights the learner holds."""
 
     def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> ModelPolicy:
-        return ModelPolicy(self.renderer, self.sampler, temperature, max_tokens, self.config.max_context, lane)
+        context, constrain = self.config.max_context, isinstance(self.config, RunConfig) and self.config.constrain
+        return ModelPolicy(self.renderer, self.sampler, temperature, max_tokens, context, lane, constrain)
 
     def set_optimizer(self, config: OptimizerConfig) -> None:
         self.learner.set_optimizer(config)
@@ -144,7 +145,7 @@ def load_backend(
                 raise EnvhubError(
                     f"Cannot read the adapter that the run starts from. {describe(error)[:200]}"
                 ) from error
-        learner = Learner(network, plan.token_budget, from_base, processes)
+        learner = Learner(network, plan.token_budget, from_base, processes, renderer.codec.grammars)
         sampler: LocalSampler | VllmSampler
         if servers:
             alternation = Alternation(servers[0], network) if plan.placement.alternate else None
@@ -191,7 +192,8 @@ def follow_leader(processes: TorchProcessGroup, own_loss: Any) -> Any:
     usual = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         _, config, plan, from_base, targets = processes.receive()
-        learner = Learner(_load_network(config, plan, targets)[1], plan.token_budget, from_base, processes)
+        renderer, network = _load_network(config, plan, targets)
+        learner = Learner(network, plan.token_budget, from_base, processes, renderer.codec.grammars)
         while (call := processes.receive())[0] != "end":
             method, optimizer, *arguments = call
             if method == "forward_backward":

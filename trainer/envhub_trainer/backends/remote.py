@@ -44,11 +44,13 @@ class RemoteBackend:
     endpoint_config: EndpointConfig
     checkpoints: Checkpoints
     keep_checkpoints: int
+    constrain: bool = False
     _settings: dict[str, Any] = field(default_factory=dict)
     _episodes: list[Trajectory] = field(default_factory=list)
 
     def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> Policy:
         sampling = {"temperature": temperature, "max_tokens": max_tokens, "extra": {"return_tokens": True}}
+        sampling["constrain"] = self.constrain
 
         def with_tokens(turn: Turn) -> Call:
             drawn: dict[str, Any] = {}
@@ -137,4 +139,5 @@ def connect_backend(
             patient,
             checkpoints,
             config.keep_checkpoints,
+            config.constrain,
         )

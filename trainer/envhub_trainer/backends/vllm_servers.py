@@ -90,6 +90,7 @@ def _flags(plan: "Plan", slot: Slot, rank: int) -> list[str]:
     flags = f"--dtype {dtype} --max-model-len {plan.vllm_context} --generation-config vllm"
     flags += f" --enable-lora --max-lora-rank {max_lora_rank(rank)} --max-loras {plan.vllm_loras}"
     flags += " --logprobs-mode processed_logprobs --disable-uvicorn-access-log"
+    flags += " --structured-outputs-config.backend guidance"
     if slot.gpus:
         flags += f" --gpu-memory-utilization {slot.share} --tensor-parallel-size {len(slot.gpus)}"
     else:

@@ -20,5 +20,5 @@ def require_one_process(job: str) -> None:
 
 
 def require_training(job: str = "Training") -> None:
-    if not all(map(find_spec, ("torch", "transformers", "peft", "trl", "httpx"))):
+    if not all(map(find_spec, ("torch", "transformers", "peft", "trl", "httpx", "llguidance"))):
         raise missing_extra(job, "train")

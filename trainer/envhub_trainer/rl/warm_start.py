@@ -57,7 +57,9 @@ class WarmStart:
         """The expert's episodes, as the batches to train on."""
         run, backend = self._run, self._run.local_backend
         demonstrations = from_teacher(run, self._config)(bool(checkpoints_in(self._saved.run_folder)))
-        conversations, warnings = tokenize(demonstrations, backend.renderer, run.context, run.config.max_tokens)
+        conversations, warnings = tokenize(
+            demonstrations, backend.renderer, run.context, run.config.max_tokens, constrain=run.config.constrain
+        )
         for warning in warnings:
             run.warn(warning)
         return batches_of(conversations, self._config)

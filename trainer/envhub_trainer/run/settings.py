@@ -51,6 +51,7 @@ def _find_origin(store: Store, asked: RunConfig) -> Origin | None:
         if getattr(asked, key) != shape[key]:
             raise InputError(f"{asked.model} has {key} = {shape[key]:g}, which its weights fix. Leave {key} out.")
     prompts = {"template": run.config["template"]} | ({"compact": True} if FixedPrompt.read(folder) else {})
+    prompts |= {"constrain": True} if run.config.get("constrain") else {}
     return Origin(f"run:{run.name}@{step}", run.model, folder, shape | prompts)
 
 

@@ -27,6 +27,7 @@ from envhub.terminal import counted
 from envhub_trainer.config import SftConfig
 from envhub_trainer.learning.datum import NOT_SAMPLED, Datum
 from envhub_trainer.run.run import Run
+from envhub_trainer.tokens.grammars.imitation import written_in_grammar
 from envhub_trainer.tokens.renderer import Renderer
 
 _FAILURES_IN_A_ROW = 32
@@ -167,9 +168,11 @@ def tokenize(
     context: int,
     max_tokens: int | None,
     think_tags: bool = False,
+    constrain: bool = False,
 ) -> tuple[list[list[Datum]], list[str]]:
     """Return each usable demonstration's rows, and warnings about the rest. Nothing is trained on in part."""
     usable, longest = [], 0
+    write = partial(written_in_grammar, renderer) if constrain else renderer.written
     left_out: Counter[str] = Counter()
     first: dict[str, str] = {}
     for demonstration in demonstrations:
@@ -178,7 +181,7 @@ def tokenize(
             if not demonstration.calls:
                 raise InputError("It has no complete reply to learn from.")
             for call in demonstration.calls:
-                tokens = renderer.written(call.observation, call.reply, calls, think_tags, context)
+                tokens = write(call.observation, call.reply, calls, think_tags, context)
                 if len(tokens.prompt) + len(tokens.sampled) > context:
                     raise ContextOverflow
                 calls.append(replace(call, tokens=tokens))

@@ -39,7 +39,9 @@ def sft(
         with run.start(source.facts, requests=source.requests) as backend:
             max_tokens, think_tags = run.config.max_tokens if run.env else None, source.facts.get("think_tags", False)
             renderer = run.local_backend.renderer
-            conversations, warnings = tokenize(source.collect(), renderer, run.context, max_tokens, think_tags)
+            conversations, warnings = tokenize(
+                source.collect(), renderer, run.context, max_tokens, think_tags, run.config.constrain
+            )
             for warning in warnings:
                 run.warn(warning)
             batches = batches_of(conversations, run.config)
