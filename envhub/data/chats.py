@@ -31,6 +31,8 @@ from envhub.validation import validate
 
 _LISTS = ("messages", "conversations", "conversation")
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
+_NONE = frozenset[int]()
+"""Shared, as an empty set for each line would be much of a log's memory."""
 _NO_CHAT = (
     "A conversation needs `messages` or `conversations`, a logged `request`, or a prompt and its answer in columns "
     "such as `prompt` and `completion`."
@@ -50,6 +52,8 @@ class Chat:
     """The column that gave the closing reply, if that stood beside the messages."""
     written: Mapping[int, str] = field(default_factory=dict, repr=False, compare=False)
     """By place, the whole text of each message that had reasoning in it."""
+    unweighted: frozenset[int] = field(default=frozenset(), repr=False, compare=False)
+    """The places of messages with a `weight` of 0."""
 
     def as_written(self) -> "Chat":
         """Return the chat with that reasoning back in its text."""
@@ -109,11 +113,11 @@ class ChatReader:
 
     def _read(self, row: Row) -> Chat:
         request = _request(row)
-        tools = self._shared_tools(request.get("tools"))
+        tools = self.shared_tools(request.get("tools"))
         if any(map(_is_padded, tools)):  # JSON that was exported from Arrow.
             row = Row(unpadded(row), row.where, row.separator)
             request = _request(row)
-            tools = self._shared_tools(request.get("tools"))
+            tools = self.shared_tools(request.get("tools"))
         asks, given = _given(request)
         column, reply = _reply(row, asks in (*_LISTS, "prompt") and given[-1]["role"] == "assistant")
         taken = {asks, column, "id", "split", "tools", "request", "body", _system_column(row)}
@@ -121,25 +125,25 @@ class ChatReader:
             taken |= {"instruction", "input", "context"}
         self.left_out.update({name: None for name in row if name not in taken and _is_text(row[name])})
         items = [*given, *(reply or [])]
-        messages = [self._shared_message(item) for item in items]
+        messages = [self.shared_message(item) for item in items]
         messages = [as_action(one, place) if one.role == "assistant" else one for place, one in enumerate(messages)]
         empty = frozenset(place for place, item in enumerate(items) if _is_empty_reply(item, messages[place]))
-        context = {place for place, item in enumerate(items) if not _is_learned(item)}
-        context.update(empty, range(0 if reply is None else len(given)))
+        unweighted = frozenset(place for place, item in enumerate(items) if not _is_learned(item)) or _NONE
+        context = unweighted.union(empty, range(0 if reply is None else len(given)))
         texts = ((place, _written(items[place])) for place, one in enumerate(messages) if one.reasoning is not None)
         written = {place: text for place, text in texts if text != messages[place].text}
-        chat = Chat(row.where, tuple(messages), tools, frozenset(context), empty, column, written)
+        chat = Chat(row.where, tuple(messages), tools, context, empty or _NONE, column, written, unweighted)
         check_prompt(chat.prompt)
         return chat
 
-    def _shared_message(self, item: Fields) -> Message:
+    def shared_message(self, item: Fields) -> Message:
         key = _key(item)
         if key not in self._messages:
             refusal = {"content": item["refusal"]} if item.get("refusal") and not item.get("content") else {}
             self._messages[key] = as_message(item | refusal, "user")
         return self._messages[key]
 
-    def _shared_tools(self, value: Any) -> tuple[ToolSchema, ...]:
+    def shared_tools(self, value: Any) -> tuple[ToolSchema, ...]:
         key = _key(value)
         if key not in self._tools:
             listed = openai_tools(value) if value and not is_blank(value) else []

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -28,14 +28,18 @@ from envhub.data.rows import (
 )
 from envhub.data.tables import stream_rows
 from envhub.errors import InputError, describe, did_you_mean, missing_extra
+from envhub.sdk.frozen import freeze
 from envhub.sdk.messages import Message, as_messages
-from envhub.sdk.tasks import SPLITS, Task
+from envhub.sdk.tasks import SPLITS, Task, id_of_prompt, split_of_prompt
+from envhub.sdk.tools import calls_as_text
 from envhub.validation import validate
 
 MAX_TASKS = 2_000_000
-_Prompt: TypeAlias = str | Callable[[Row], Any]
+_SHARED_CHARS = 200
+Prompt: TypeAlias = str | Callable[[Row], Any]
 _LOGGED = ("messages", "request", "body", "response", "tools")
 """The columns that a chat is made from, which its task does not keep."""
+_NO_PART_OF_AN_ID = {"split": None, "tools": None}
 
 
 @dataclass(slots=True)
@@ -60,6 +64,8 @@ def load_tasks(
 ) -> list[Task]:
     """Return a task for each row, whose columns become its attributes. A repeated row counts once, with a warning.
 
+    A chat's task also has its last `reply`, and any `tools`. If the reply only calls tools, those are its `answer`.
+
     Args:
         source: A JSONL, JSON, CSV, TSV, Excel or Parquet file, or `hf:OWNER/NAME`.
         prompt: A column, or a function of the row. By default a row's chat, or else the first of prompt, question,
@@ -72,45 +78,71 @@ def load_tasks(
     from_hub = isinstance(source, str) and source.startswith("hf:")
     stream = _data_set(str(source)[3:], subset) if from_hub else stream_rows(source, encoding)
     reader = ChatReader()
-    rows, chats = _gathered(map(with_column_names, stream), reader if prompt is None else None, answer)
-    if not 0 < len(rows) <= MAX_TASKS:
-        raise InputError(f"{source} has {len(rows):,} rows. It must have 1 to {MAX_TASKS:,}.")
+    rows, chats = gather(stream, reader if prompt is None else None, answer, source)
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    asks: _Prompt | None = (
-        prompt if callable(prompt) else _column(prompt, (*CHATS[:2], *PROMPTS, *CHATS[2:]), columns, source)
+    asks: Prompt | None = (
+        prompt if callable(prompt) else find_column(prompt, (*CHATS[:2], *PROMPTS, *CHATS[2:]), columns, source)
     )
     if asks is None:
         raise InputError(f"Cannot tell which column of {source} is the prompt: {', '.join(columns)}. Pass prompt=NAME.")
     if prompt is None and asks == "input" and "instruction" in columns:
         asks = instruction_and_input
-    answers = _column(answer, ANSWERS, columns, source)
-    optional = None if answers else _column(None, OPTIONAL_ANSWERS, columns, source)
+    answers = find_column(answer, ANSWERS, columns, source)
+    optional = None if answers else find_column(None, OPTIONAL_ANSWERS, columns, source)
     drafts = []
+    schemas: dict[int, tuple[Any, ...]] = {}  # The reader keeps each list of tools once, and so do the tasks.
     for place, row in enumerate(rows):
-        chat = chats.get(place) or (reader.read(row) if _is_chat(row, asks, answers or optional) else None)
+        chat = chats.get(place) or (reader.read(row) if is_chat(row, asks, answers or optional) else None)
         try:
             drafts.append(_draft(row, chat, asks, answers, optional))
         except InputError as error:
             raise InputError(f"{row.where}: {error}") from error.__cause__
+        if chat and chat.tools:
+            if id(chat.tools) not in schemas:
+                schemas[id(chat.tools)] = tuple(freeze(tool.to_openai()) for tool in chat.tools)
+            drafts[-1].fields["tools"] = schemas[id(chat.tools)]
     _mend_answers(drafts, rows, answers or optional)
     return _tasks(drafts)
 
 
-def _gathered(
-    stream: Iterable[Row], reader: ChatReader | None, answer: str | None
+def gather(
+    stream: Iterable[Row], reader: ChatReader | None, answer: str | None, source: object
 ) -> tuple[list[Row], dict[int, Chat]]:
     """Return the rows, and the chats among them by place. Those are read at once, so that a log's JSON is let go."""
     rows: list[Row] = []
     chats = {}
-    for row in stream:
-        if reader and (isinstance(row.get("messages"), list) or isinstance(row.get("request"), Mapping)):
+    texts: dict[str, str] = {}
+    for row in map(with_column_names, stream):
+        if reader and _is_logged(row):
             chats[len(rows)] = reader.read(row)
             row.update({name: None for name in _LOGGED if name in row and name != column_name(answer or "")})
+        row.update({name: _shared(value, texts) for name, value in row.items()})
         rows.append(row)
+        if len(rows) > MAX_TASKS:
+            break
+    if not 0 < len(rows) <= MAX_TASKS:
+        size = f"over {MAX_TASKS:,}" if rows else "0"
+        raise InputError(f"{source} has {size} rows. It must have 1 to {MAX_TASKS:,}.")
     return rows, chats
 
 
-def _column(chosen: str | None, usual: tuple[str, ...], columns: list[str], source: object) -> str | None:
+def _is_logged(row: Row) -> bool:
+    if isinstance(row.get("messages"), list) or isinstance(decoded(row.get("request")), Mapping):
+        return True
+    body = row.get("body")
+    return isinstance(body, Mapping) and "messages" in body and row.keys().isdisjoint((*PROMPTS, *CHATS[:2]))
+
+
+def _shared(value: Any, texts: dict[str, str]) -> Any:
+    """Return the value with each long text replaced by its first copy. A system prompt may stand on every line."""
+    if isinstance(value, str):
+        return texts.setdefault(value, value) if len(value) > _SHARED_CHARS else value
+    if type(value) is list:
+        return [_shared(item, texts) for item in value]
+    return {key: _shared(item, texts) for key, item in value.items()} if type(value) is dict else value
+
+
+def find_column(chosen: str | None, usual: tuple[str, ...], columns: list[str], source: object) -> str | None:
     if chosen is None:
         return next((name for name in usual if name in columns), None)
     if column_name(chosen) not in columns:
@@ -120,7 +152,7 @@ def _column(chosen: str | None, usual: tuple[str, ...], columns: list[str], sour
     return column_name(chosen)
 
 
-def _is_chat(row: Row, asks: _Prompt, answers: str | None) -> bool:
+def is_chat(row: Row, asks: Prompt, answers: str | None) -> bool:
     """Say whether the row holds a conversation, or a prompt whose reply is a message."""
     if isinstance(asks, str) and asks in CHATS:
         value = decoded(row.get(asks))
@@ -131,24 +163,30 @@ def _is_chat(row: Row, asks: _Prompt, answers: str | None) -> bool:
     return are_messages(reply) or (answers == "response" and is_response(reply))
 
 
-def _draft(row: Row, chat: Chat | None, asks: _Prompt, answers: str | None, optional: str | None) -> _Draft:
-    fields = _from_chat(row, chat, asks, answers) if chat else _from_cells(row, asks, answers)
+def _draft(row: Row, chat: Chat | None, asks: Prompt, answers: str | None, optional: str | None) -> _Draft:
+    fields = _from_chat(row, chat, asks, answers) if chat else from_cells(row, asks, answers)
     # Stored runs know a task by its id, so that comes from the fields so far, and from nothing that is added below.
     identity = _identity(_from_chat(row, chat.as_written(), asks, answers) if chat and chat.written else fields)
     if chat is None:
-        fields["prompt"] = _in_context(row, asks, fields["prompt"])
+        fields["prompt"] = in_context(row, asks, fields["prompt"])
+    elif chat.reply and chat.reply.tool_calls and "reply" in fields and is_blank(fields["answer"]):
+        fields["answer"] = calls_as_text(chat.reply.tool_calls)
     if optional and not (chat and optional == "response"):
         value = accepted_answers(cell(row, optional)) if optional == "answers" else cell(row, optional)
         if not is_blank(value) and value != []:
             fields["answer"] = value
     messages = chat.prompt if chat else as_messages(fields["prompt"])
     check_prompt(messages)
+    return _Draft(row.where, fields, identity, opening_of(messages), given_split(row))
+
+
+def opening_of(messages: Sequence[Message]) -> str:
+    """Return the first user message apart from case and spacing. It decides a conversation's split."""
     first = next((message.text for message in messages if message.role == "user"), "")
-    opening = " ".join(unicodedata.normalize("NFC", first).casefold().split())
-    return _Draft(row.where, fields, identity, opening, _given_split(row))
+    return " ".join(unicodedata.normalize("NFC", first).casefold().split())
 
 
-def _from_cells(row: Row, asks: _Prompt, answers: str | None) -> Fields:
+def from_cells(row: Row, asks: Prompt, answers: str | None) -> Fields:
     try:
         text = asks(row) if callable(asks) else cell(row, asks)
     except InputError:
@@ -163,7 +201,7 @@ def _from_cells(row: Row, asks: _Prompt, answers: str | None) -> Fields:
     return fields | {"answer": row[answers]} if answers else fields
 
 
-def _from_chat(row: Row, chat: Chat, asks: _Prompt, answers: str | None) -> Fields:
+def _from_chat(row: Row, chat: Chat, asks: Prompt, answers: str | None) -> Fields:
     """The prompt is all before the last reply, and that reply is the answer."""
     fields = {name: value for name, value in row.items() if name not in (*_LOGGED, asks)}
     fields["prompt"] = [message.to_openai() for message in chat.prompt]
@@ -174,7 +212,7 @@ def _from_chat(row: Row, chat: Chat, asks: _Prompt, answers: str | None) -> Fiel
     return fields | ({"answer": chat.reply.text, "reply": chat.reply.to_openai()} if chat.reply else {})
 
 
-def _in_context(row: Row, asks: _Prompt, prompt: Any) -> Any:
+def in_context(row: Row, asks: Prompt, prompt: Any) -> Any:
     """Return a prompt with its row's system prompt and history. One that a user's function made is whole already."""
     if asks in ("system", "system_prompt") or (callable(asks) and asks is not instruction_and_input):
         return prompt
@@ -191,19 +229,19 @@ def _mend_answers(drafts: list[_Draft], rows: list[Row], column: str | None) -> 
     decimal_commas = column is not None and has_decimal_commas(rows, column)
     for draft in drafts:
         if isinstance(text := draft.fields.get("answer"), str) and "reply" not in draft.fields:
-            draft.fields["answer"] = with_point(text) if decimal_commas else _without_reasoning(text)
+            draft.fields["answer"] = with_point(text) if decimal_commas else without_reasoning(text)
     unanswered = [draft.where for draft in drafts if draft.fields.get("answer") is None]
     if column or len(unanswered) < len(drafts):
         warn_of(unanswered, "its answer is missing, refused or cut off, so its task has none")
 
 
-def _without_reasoning(answer: str) -> str | None:
+def without_reasoning(answer: str) -> str | None:
     """Return None for an answer that is all thought. One that is only a tag is meant as text."""
     message = Message.assistant(answer)
     return message.text or (None if message.reasoning else answer)
 
 
-def _given_split(row: Row) -> str | None:
+def given_split(row: Row) -> str | None:
     name = str(row.get("split") or "").strip().lower()
     if name and name not in SPLIT_NAMES:
         raise InputError(f"the split is {name[:40]!r}. It must be train, val or test, or empty.")
@@ -218,13 +256,13 @@ def _tasks(drafts: list[_Draft]) -> list[Task]:
     tasks: dict[str, tuple[Task, str]] = {}
     repeats = []
     for draft in drafts:
-        split = _split(draft.opening, draft.split or placed.get(draft.opening), named)
+        split = split_for(draft.opening, draft.split or placed.get(draft.opening), named)
         task = validate(Task, _kept(draft.fields) | {"id": draft.id, "split": split}, draft.where)
         draft.fields.clear()  # The task has its own copy.
         first, where = tasks.setdefault(task.id, (task, draft.where))
         if first is task:
             continue
-        if dict(iter(first)) | {"split": None} != dict(iter(task)) | {"split": None}:
+        if dict(iter(first)) | _NO_PART_OF_AN_ID != dict(iter(task)) | _NO_PART_OF_AN_ID:
             raise InputError(f"{draft.where} has the id {task.id!r}, and so does {where}. Give each its own.")
         repeats.append(draft.where)
         if SPLITS.index(task.split) > SPLITS.index(first.split):  # A row that is also held out is never trained on.
@@ -233,11 +271,11 @@ def _tasks(drafts: list[_Draft]) -> list[Task]:
     return [task for task, _ in tasks.values()]
 
 
-def _split(opening: str, split: str | None, given: set[str | None]) -> str:
+def split_for(opening: str, split: str | None, given: set[str | None]) -> str:
     if split and split != "train":
         return split
     # By the question alone: its copies, and the later requests of its conversation, must stay together.
-    drawn = Task(prompt=opening).split
+    drawn = split_of_prompt(opening)
     return drawn if split is None or drawn not in given else "train"
 
 
@@ -250,7 +288,7 @@ def _identity(fields: Fields) -> Any:
         return fields["id"]
     # As text, so that a table gives the same ids as CSV and as JSON.
     filled = ((name, value) for name, value in _kept(fields).items() if name != "split" and value not in (None, ""))
-    return Task(prompt=repr(sorted((name, str(value)) for name, value in filled))).id
+    return id_of_prompt(repr(sorted((name, str(value)) for name, value in filled)))
 
 
 def _data_set(name: str, subset: str | None) -> Iterator[Row]:

@@ -37,7 +37,7 @@ class _Reward(BaseModel):
         return Explained({name: reward}, Explanation(f"{why} So {name} is {reward:.3g}.", expected, confused))
 
 
-class _Compared(_Reward):
+class Compared(_Reward):
     field: str = "answer"
     """The task's attribute that holds the right answer."""
 
@@ -56,7 +56,7 @@ class _Compared(_Reward):
         return self._part(right, why, " or ".join(self._references(task)), None if right else confused)
 
 
-class Exact(_Compared):
+class Exact(Compared):
     """The reply or its final answer is the reference, or one of a list of them, apart from case and dressing."""
 
     case_sensitive: bool = False
@@ -70,7 +70,7 @@ class Exact(_Compared):
         return self._matched(task, right, _quoted(given), confused)
 
 
-class Numeric(_Compared):
+class Numeric(Compared):
     """The final answer holds one number, and it is a reference's. A working such as "2 + 3 = 5" counts as 5."""
 
     tolerance: float = Field(default=0.0, ge=0)
@@ -88,7 +88,7 @@ class Numeric(_Compared):
         return self._matched(task, paid, final if given is not None else f"{final}, without one plain number")
 
 
-class Math(_Compared):
+class Math(Compared):
     """The final answer and the reference, or one of a list, are equal as mathematics. It needs the `math` extra.
 
     Both may be LaTeX or plain text. An answer that cannot be compared in `seconds` of CPU time earns nothing.
@@ -129,7 +129,7 @@ class Pattern(_Reward):
         return self._part(fits, f"The whole reply {'matches' if fits else 'does not match'} {self.regex}.")
 
 
-class Json(_Compared):
+class Json(Compared):
     """The reply is JSON that equals the reference. With a `schema`, it need only fit that."""
 
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -144,49 +144,52 @@ class Json(_Compared):
         return schema
 
     def __call__(self, task: Task, answer: Any) -> dict[str, float]:
-        given = _json_in(answer)
+        given = json_in(answer)
         if self.json_schema is not None:
-            problems = "it is not JSON" if given is _NOT_JSON else "; ".join(problems_with(given, self.json_schema))
+            problems = "it is not JSON" if given is NOT_JSON else "; ".join(problems_with(given, self.json_schema))
             why = f"The reply does not fit the schema: {problems}." if problems else "The reply fits the schema."
             return self._part(not problems, why, f"JSON that fits {_written(self.json_schema)}")
-        if (right := _json_in(self._reference(task))) is _NOT_JSON:
+        if (right := json_in(self._reference(task))) is NOT_JSON:
             raise InputError(f"Task {task.id!r}: its {self.field} is not JSON.")
-        if given is _NOT_JSON:
+        if given is NOT_JSON:
             return self._part(0, "The reply is not JSON.", _written(right))
-        confused = None if _same(right, given) else _first_difference(right, given)
+        confused = None if same_json(right, given) else _first_difference(right, given)
         why = f"It has {confused[1]} in place of {confused[0]}." if confused else "The reply is the expected JSON."
         if self.partial and right and isinstance(right, Mapping) and isinstance(given, Mapping):
-            agreed = sum(_same(right[key], given[key]) for key in right.keys() & given.keys())
+            agreed = sum(same_json(right[key], given[key]) for key in right.keys() & given.keys())
             keys = len(right.keys() | given.keys())
             return self._part(agreed / keys, f"{why} Right keys: {agreed} of {keys}.", _written(right), confused)
         return self._part(not confused, why, _written(right), confused)
 
 
-_NOT_JSON = object()
+NOT_JSON = object()
 
 
-def _json_in(value: Any) -> Any:
+def json_in(value: Any) -> Any:
+    """Return the JSON that a text or its one code block holds, or NOT_JSON. Data stays as it is."""
     if not isinstance(value, str):
         return value.model_dump(mode="json") if isinstance(value, BaseModel) else value
-    if (whole := _parsed(value)) is not _NOT_JSON or len(fenced := value.split("```")) != 3:
+    if (whole := parsed_json(value)) is not NOT_JSON or len(fenced := value.split("```")) != 3:
         return whole
-    return _parsed(re.sub(r"(?i)^json", "", fenced[1]))
+    return parsed_json(re.sub(r"(?i)^json", "", fenced[1]))
 
 
-def _parsed(text: str) -> Any:
+def parsed_json(text: str) -> Any:
+    """Return the value that all of a text spells, or NOT_JSON."""
     try:
-        parsed = json.loads(text) if len(text) <= MAX_ANSWER_CHARS else _NOT_JSON
+        parsed = json.loads(text) if len(text) <= MAX_ANSWER_CHARS else NOT_JSON
         json.dumps(parsed, allow_nan=False)
     except (ValueError, TypeError, RecursionError):
-        return _NOT_JSON
+        return NOT_JSON
     return parsed
 
 
-def _same(right: Any, given: Any) -> bool:
+def same_json(right: Any, given: Any) -> bool:
+    """Say whether two JSON values are equal. 1.0 is 1, and true is not."""
     if isinstance(right, Mapping) and isinstance(given, Mapping):
-        return right.keys() == given.keys() and all(_same(right[key], given[key]) for key in right)
+        return right.keys() == given.keys() and all(same_json(right[key], given[key]) for key in right)
     if isinstance(right, list) and isinstance(given, list):
-        return len(right) == len(given) and all(map(_same, right, given))
+        return len(right) == len(given) and all(map(same_json, right, given))
     return isinstance(right, bool) == isinstance(given, bool) and bool(right == given)
 
 
@@ -196,11 +199,11 @@ def _first_difference(right: Any, given: Any, path: str = "") -> tuple[str, str]
         right, given = dict(enumerate(right)), dict(enumerate(given))
     if isinstance(right, Mapping) and isinstance(given, Mapping):
         for key in sorted({**right, **given}, key=lambda key: key != "name"):
-            if not _same(own := right.get(key, _NOT_JSON), other := given.get(key, _NOT_JSON)):
+            if not same_json(own := right.get(key, NOT_JSON), other := given.get(key, NOT_JSON)):
                 return _first_difference(own, other, f"{path}.{key}" if path else str(key))
 
     def side(value: Any) -> str:
-        return f"no {path}" if value is _NOT_JSON else brief(f"{path and f'{path}='}{_written(value)}", _QUOTED_CHARS)
+        return f"no {path}" if value is NOT_JSON else brief(f"{path and f'{path}='}{_written(value)}", _QUOTED_CHARS)
 
     return side(right), side(given)
 

@@ -16,6 +16,14 @@ from envhub.sdk.tasks import Task
 _SCORER_PARAMETERS = ("task", "answer", "messages", "env")
 
 
+class Measured(Explained):
+    """A reward's named parts, with the metrics that it found on the way."""
+
+    def __init__(self, parts: Mapping[str, Any], explanation: str | Explanation, metrics: Mapping[str, float]) -> None:
+        super().__init__(parts, explanation)
+        self.metrics = metrics
+
+
 class ScoredEnv(Env):
     """Reward and metric functions take any of `task`, `answer`, `messages` and `env`, by name. Each returns a number,
     which is named after the function, or a dict of named numbers, which may be `Explained`.
@@ -70,10 +78,10 @@ class ScoredEnv(Env):
 
     def _finish(self, answer: Any, added: Sequence[Message], counts: Mapping[str, float]) -> Step:
         facts = {"task": self.task, "answer": answer, "messages": (*self.observation.messages, *added), "env": self}
-        metrics, _ = _score(self.metrics, facts)
-        rewards, explanation = _score(self.rewards, facts)
+        metrics, _, _ = _score(self.metrics, facts)
+        rewards, explanation, found = _score(self.rewards, facts)
         explanation = self._with_answer(explanation)
-        return Step(added, rewards=rewards, metrics={**counts, **metrics}, done=True, explanation=explanation)
+        return Step(added, rewards=rewards, metrics={**counts, **found, **metrics}, done=True, explanation=explanation)
 
     def _with_answer(self, explanation: Explanation | None) -> Explanation | None:
         """Take the task's `answer` for the expected one, if no reward named any."""
@@ -83,20 +91,26 @@ class ScoredEnv(Env):
         return replace(explanation or Explanation(), expected=answer)
 
 
-def _score(scorers: Sequence[Callable[..., Any]], facts: dict[str, Any]) -> tuple[dict[str, Any], Explanation | None]:
+def _score(
+    scorers: Sequence[Callable[..., Any]], facts: dict[str, Any]
+) -> tuple[dict[str, Any], Explanation | None, dict[str, float]]:
+    """Return the named scores, their explanation, and the metrics of those that are `Measured`."""
     scores: dict[str, Any] = {}
+    found: dict[str, float] = {}
     explanations = []
     for scorer in scorers:
         value = resolve(scorer(**{name: facts[name] for name in _parameters(scorer)}))
         if isinstance(value, Explained):
             explanations.append(value.explanation)
+        if isinstance(value, Measured):
+            found.update(value.metrics)
         for name, score in (value if isinstance(value, Mapping) else {_name(scorer): value}).items():
             unique, copies = name, 1
             while unique in scores:  # Two lambdas share a name, and neither part may be lost.
                 copies += 1
                 unique = f"{name}_{copies}"
             scores[unique] = score
-    return scores, joined(explanations)
+    return scores, joined(explanations), found
 
 
 def _name(scorer: Any) -> str:

@@ -43,7 +43,7 @@ class Task(BaseModel):
             contents = {key: item for key, item in fields.items() if key not in ("id", "split")}
             fields["id"], anchor = _hashed(contents), _hashed(fields.get("prompt") or contents)
         if fields.get("split") is None:
-            fields["split"] = {0: "test", 1: "val"}.get(derive_seed("split", str(anchor)) % 10, "train")
+            fields["split"] = _split_at(str(anchor))
         return fields
 
     if TYPE_CHECKING:
@@ -57,6 +57,21 @@ class Task(BaseModel):
             # A field such as `schema` or `json` wins over pydantic's method of that name.
             extra = None if name.startswith(("_", "model_")) else object.__getattribute__(self, "__pydantic_extra__")
             return extra[name] if extra and name in extra else super().__getattribute__(name)
+
+
+def _split_at(anchor: str) -> Split:
+    tenth = derive_seed("split", anchor) % 10
+    return "test" if tenth == 0 else "val" if tenth == 1 else "train"
+
+
+def id_of_prompt(prompt: str) -> str:
+    """Return the id that `Task(prompt=prompt)` gets."""
+    return _hashed({"prompt": prompt})
+
+
+def split_of_prompt(prompt: str) -> Split:
+    """Return the split that `Task(prompt=prompt)` gets."""
+    return _split_at(_hashed(prompt or {"prompt": prompt}))
 
 
 def _hashed(value: Any) -> str:

@@ -1,6 +1,6 @@
 """An environment made of tasks, tools and reward functions."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
@@ -57,13 +57,20 @@ class ToolEnv(ScoredEnv):
         return Step(results, metrics=self._counts)
 
     def _run(self, call: ToolCall, index: int) -> ToolResult:
-        if index >= MAX_CALLS_PER_MESSAGE:
-            return failure(f"a message may hold at most {MAX_CALLS_PER_MESSAGE} tool calls.")
-        if not call.name:
-            return failure("this tool call could not be read. It needs a tool's name, and valid JSON arguments.")
-        if call.name not in self._tools:
-            return failure(f"there is no tool {call.name[:80]!r}. The tools are: {', '.join(self._tools) or 'none'}.")
+        if refusal := refusal_of(call, index, self._tools):
+            return failure(refusal)
         return self._tools[call.name].call(call.arguments)
+
+
+def refusal_of(call: ToolCall, index: int, tools: Collection[str]) -> str | None:
+    """Say why a message's call at this index reaches no tool, if it does not."""
+    if index >= MAX_CALLS_PER_MESSAGE:
+        return f"a message may hold at most {MAX_CALLS_PER_MESSAGE} tool calls."
+    if not call.name:
+        return "this tool call could not be read. It needs a tool's name, and valid JSON arguments."
+    if call.name not in tools:
+        return f"there is no tool {call.name[:80]!r}. The tools are: {', '.join(tools) or 'none'}."
+    return None
 
 
 def _tools_of(source: Callable[..., Any] | ToolSource, episode: ExitStack) -> Sequence[CallableTool]:

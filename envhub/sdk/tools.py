@@ -1,6 +1,7 @@
 """Typed functions as tools: their schemas, and calls to them that a model may get wrong."""
 
 import inspect
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,20 +15,17 @@ import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from envhub.errors import InfrastructureError, InputError, ToolError, describe
 from envhub.sdk.awaiting import resolve
 from envhub.sdk.frozen import thaw
-from envhub.sdk.messages import ToolSchema
+from envhub.sdk.messages import ToolCall, ToolSchema
 
 MAX_ARGUMENT_CHARS = 1_000_000
 _MOST_PROBLEMS_SHOWN = 5
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-_MOST_PROBLEMS = 5
 
 
 @dataclass(frozen=True)
@@ -119,6 +117,19 @@ def failure(reason: str) -> ToolResult:
     return ToolResult(f"Error: {reason}", failed=True)
 
 
+def calls_as_text(calls: Sequence[ToolCall]) -> str:
+    """Write a call as JSON with its `name` and `arguments`, and several as a list."""
+
+    def written(call: ToolCall) -> dict[str, Any]:
+        try:
+            return {"name": call.name, "arguments": from_json(call.arguments or "{}", allow_inf_nan=False)}
+        except ValueError:
+            return {"name": call.name, "arguments": call.arguments}
+
+    listed = list(map(written, calls))
+    return json.dumps(listed[0] if len(listed) == 1 else listed, ensure_ascii=False)
+
+
 class _Brief(GenerateJsonSchema):
     """Without titles and null defaults, which say nothing and cost tokens in every prompt."""
 
@@ -181,7 +192,7 @@ def problems_with(value: Any, schema: Mapping[str, Any]) -> list[str]:
     # With an empty registry, a $ref to a URL is never fetched.
     errors = _validator(schema)(thaw(schema), registry=Registry()).iter_errors(value)
     try:
-        return [f"{error.json_path[:80]}: {error.message[:200]}" for error in islice(errors, _MOST_PROBLEMS)]
+        return [f"{error.json_path[:80]}: {error.message[:200]}" for error in islice(errors, _MOST_PROBLEMS_SHOWN)]
     except RecursionError:
         return ["it is nested too deeply"]
 
