@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from envhub.data.tables import read_rows
     from envhub.data.task_files import load_tasks
     from envhub.evaluation.evaluate import evaluate, play
+    from envhub.file_env.env import FileEnv
     from envhub.home import data_folder
     from envhub.hub.loading import make
     from envhub.parts.judge import Judge
@@ -36,6 +37,7 @@ __all__ = [
     "EnvhubError",
     "Explained",
     "Explanation",
+    "FileEnv",
     "InfrastructureError",
     "InputError",
     "Judge",
@@ -71,6 +73,7 @@ _HOMES = {
     "parts.mcp_tools": ["McpServer"],
     "data.task_files": ["load_tasks"],
     "evaluation.evaluate": ["evaluate", "play"],
+    "file_env.env": ["FileEnv"],
     "home": ["data_folder"],
     "hub.loading": ["make"],
     "parts.ranking": ["RankingJudge"],

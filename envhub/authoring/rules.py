@@ -1,5 +1,6 @@
 """What a sound environment does. Each rule says what it saw, or raises a Fault with its cure."""
 
+import hashlib
 import json
 import re
 import warnings
@@ -99,7 +100,7 @@ def splits(subject: Subject) -> str:
     tasks = subject.env.tasks
     if tasks.count("train") is None:
         return "its tasks are seeds, which no two splits share"
-    first: dict[str, tuple[str, str]] = {}
+    first: dict[bytes, tuple[str, str]] = {}
     for split in SPLITS:
         if not tasks.count(split):
             raise Fault(
@@ -111,7 +112,8 @@ def splits(subject: Subject) -> str:
                 fields = {"prompt": task.prompt, "answer": fields["answer"]}
             if fields == {"prompt": None}:  # Its id is all there is to it.
                 continue
-            other = first.setdefault(" ".join(repr(sorted(fields.items())).casefold().split()), (task.id, split))
+            contents = " ".join(repr(sorted(fields.items())).casefold().split())
+            other = first.setdefault(hashlib.sha256(contents.encode()).digest(), (task.id, split))
             if other[1] != split:
                 cure = "Remove one. Or leave out `id` and `split`, and equal prompts land in one split."
                 raise Fault(f"Task {task.id} of {split} is the same as task {other[0]} of {other[1]}.", cure)

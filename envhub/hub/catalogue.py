@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import Distribution, distributions
 
+from envhub.data.rows import is_table
 from envhub.errors import InputError, describe, did_you_mean
 from envhub.hub import bridges, registry
 from envhub.hub.folders import host_paths
@@ -42,7 +43,7 @@ def find(name: str) -> Manifest:
         bridge, target = bridged
         guest = None if is_path(target) else catalogue().get(bridges.bridged_name(bridge.name, target.lower()))
         return guest if guest and guest.bridge else bridges.through(bridge, target)
-    if is_path(name) or (os.path.lexists(name.partition(":")[0]) and name not in catalogue()):
+    if is_path(name) or ((is_table(name) or os.path.lexists(name.partition(":")[0])) and name not in catalogue()):
         return from_path(name)
     return find_named(name)
 

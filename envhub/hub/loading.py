@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import gymnasium
 
 from envhub.errors import InputError
+from envhub.file_env.env import class_for
 from envhub.home import home
 from envhub.hub.bridges import bridged_name
 from envhub.hub.catalogue import find
@@ -37,6 +38,8 @@ def load(reference: str | os.PathLike[str]) -> tuple[Manifest, type[Env]]:
     if (text, home()) not in _loaded:
         # A relative path is never a key, since it means something else in another working folder.
         found = find(text)
+        if found.table:  # Never kept here, so that an edit to the file shows.
+            return load_manifest(found)
         text = found.reference
         if (text, home()) not in _loaded:
             _loaded.setdefault((text, home()), load_manifest(found))
@@ -52,6 +55,8 @@ def forget(name: str) -> None:
 
 
 def load_manifest(manifest: Manifest) -> tuple[Manifest, type[Env]]:
+    if manifest.table:
+        return manifest, class_for(manifest.table)
     if manifest.is_bare_bridge:  # Before anything is installed for it.
         raise InputError(f"{manifest.name} is a bridge, so say where it leads. {manifest.summary}")
     runtime = enter(manifest)
@@ -85,6 +90,10 @@ def make(name: str | os.PathLike[str], /, **settings: Any) -> Env:
     return instantiate(*load(name), settings)
 
 
+def _make_loaded(manifest: Manifest, kind: type[Env], /, **settings: Any) -> Env:
+    return instantiate(manifest, kind, settings)
+
+
 @dataclass(frozen=True)
 class Environment:
     """An environment with its settings fixed, ready to be played many times."""
@@ -109,9 +118,11 @@ def environment(source: EnvSource, settings: Mapping[str, Any]) -> Environment:
     """`source` is a name, a path, an Env class, or a function that returns a new, perhaps wrapped, instance."""
     version = reference = None
     if isinstance(source, str | os.PathLike):
-        manifest = load(source)[0]
+        manifest, kind = load(source)
         version, reference = manifest.version, manifest.reference
         factory: EnvFactory = partial(make, reference, **settings)
+        if manifest.table:  # A log may grow during a run, which must keep the tasks that it began with.
+            factory = partial(_make_loaded, manifest, kind, **settings)
     elif callable(source):
         factory = partial(source, **settings)
     else:

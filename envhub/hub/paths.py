@@ -1,9 +1,10 @@
-"""Environments that are named by the path of a folder, or of one Python file."""
+"""Environments that are named by the path of a folder, of one Python file, or of a file of examples."""
 
 import os
 import re
 from pathlib import Path
 
+from envhub.data.rows import is_table
 from envhub.errors import InputError
 from envhub.hub.manifest import Manifest, from_source
 
@@ -22,8 +23,12 @@ def from_path(reference: str) -> Manifest:
             example = next((file for file in sorted(path.glob("*.py")) if file.name[0] != "_"), path / "env.py")
             raise InputError(f"{path} has no pyproject.toml. Give a package's folder, or one file, such as {example}.")
         return from_source(path, chosen).model_copy(update={"path": canonical, "origin": "path"})
+    if is_table(path.name) and not chosen:
+        name, summary = re.sub(r"[^\w.-]+", "-", path.name), "A file of examples or logs"
+        table = Manifest(name=name, version=None, summary=summary, target="envhub:FileEnv", requires=())
+        return table.model_copy(update={"table": path, "path": canonical, "origin": "path"})
     if path.suffix != ".py":
-        raise InputError(f"{path} is neither a folder nor a .py file.")
+        raise InputError(f"{path} is neither a folder nor a .py file, nor examples in CSV, JSONL, Excel or Parquet.")
     unknown = Manifest(name=path.stem, version=None, summary="", target=chosen or "", requires=())
     return unknown.model_copy(update={"source": path, "path": canonical, "origin": "path"})
 
@@ -35,4 +40,5 @@ def split_path(reference: str) -> tuple[Path, str | None]:
     try:
         return Path(text).expanduser().resolve(strict=True), chosen
     except (OSError, RuntimeError, ValueError):
-        raise InputError(f"There is no file or folder {text[:300]}.") from None
+        moved = " If it has moved, give its new path. `envhub verify` takes that as --env." if is_table(text) else ""
+        raise InputError(f"There is no file or folder {text[:300]}.{moved}") from None

@@ -1,0 +1,1 @@
+"""A file of examples or logs as an environment."""

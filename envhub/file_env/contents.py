@@ -1,0 +1,117 @@
+"""All that an environment needs from its file, worked out once, and the account of it that a user is given."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from envhub.data.rows import SPLIT_NAMES, column_name
+from envhub.errors import InputError
+from envhub.file_env.advice import recommended, system_prompt
+from envhub.file_env.columns import Columns
+from envhub.file_env.conversations import Log, last_turns
+from envhub.file_env.grading import Grading, choose_grading
+from envhub.file_env.reading import read_conversations
+from envhub.file_env.recorded_tools import RecordedTools
+from envhub.file_env.settings import FileSettings
+from envhub.file_env.splits import with_splits
+from envhub.file_env.tasks import TaskMaker, add_missing_schemas, distinct_turns
+from envhub.sdk.tasks import SPLITS, Task
+from envhub.terminal import brief, counted
+
+_ANSWERS = {
+    "exact": "text, which must match",
+    "numeric": "numbers",
+    "math": "mathematics",
+    "json": "JSON, with credit for each key",
+    "tool_calls": "text, of which it is only graded that it makes no call",
+    "judge": "free text, which the judge grades",
+    None: "free text",
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    tasks: list[Task]
+    columns: Columns
+    grading: Grading
+    system: str
+    """For the tasks that have no system prompt of their own."""
+    recommended: dict[str, Any]
+    log: Log | None
+    """Only where an episode is a whole conversation."""
+    max_turns: int
+
+
+def read_contents(file: Path, settings: FileSettings) -> Contents:
+    if settings.simulator and settings.episode == "turn":
+        raise InputError("A simulator answers calls only in a whole conversation. Add --set episode=conversation.")
+    columns, conversations = read_conversations(file, settings)
+    given_splits = sorted({one.split for one in conversations if one.split in ("val", "test")})
+    conversations, maker = with_splits(conversations), TaskMaker()
+    add_missing_schemas(conversations)
+    if settings.episode == "turn":
+        turns, final_tools = distinct_turns(conversations, maker, given_splits), None
+    else:
+        turns, final_tools = last_turns(conversations, maker)
+    others = [answer for conversation in conversations for answer in conversation.also_right]
+    grading = choose_grading([turn.reply for turn in turns], others, columns.answer, settings)
+    labels = {label.casefold(): label for label in grading.labels}
+    tasks = [
+        maker.task(turn, turn.place if final_tools is None else turn.conversation.turns[0], labels) for turn in turns
+    ]
+    log, max_turns = None, 1
+    if final_tools is not None:
+        by_task = {task.id: turn.conversation for task, turn in zip(tasks, turns, strict=True)}
+        log = Log(by_task, RecordedTools(list(by_task.values())), final_tools)
+        max_turns = 2 * max(sum(one.role == "assistant" for one in turn.conversation.messages) for turn in turns)
+    replies = [conversation.messages[place] for conversation in conversations for place in conversation.turns]
+    advice = recommended(replies, [turn for turn in turns if turn.conversation.split == "train"])
+    names_a_column = column_name(settings.system or "") in columns.names
+    system = system_prompt("" if names_a_column else settings.system, grading, conversations)
+    return Contents(tasks, columns, grading, system, advice, log, max_turns)
+
+
+def account(file: Path, settings: FileSettings, contents: Contents) -> str:
+    """Say what was chosen, each beside the setting that changes it."""
+    columns, grading, log = contents.columns, contents.grading, contents.log
+    sizes = Counter(task.split for task in contents.tasks)
+    unused = f". Not shown: {', '.join(columns.unused)}" if columns.unused else ""
+    kinds = ["tool calls"] * grading.has_calls
+    if grading.has_texts:
+        kinds.append(counted(len(grading.labels), "label") if grading.labels else _ANSWERS[grading.text])
+    lines = [
+        ("prompt", f"from {', '.join(columns.prompt)}{unused}", "--set prompt=COLUMN"),
+        ("answer", f"from {columns.answer}" if columns.answer else "the logged reply", "--set answer=COLUMN"),
+        ("reward", f"{grading.reward or 'none'}, for {', and '.join(kinds)}", "--set reward=NAME"),
+        ("system", brief(contents.system, 60) or "as in the file", "--set system=TEXT"),
+        ("reply", f"up to {contents.recommended['max_tokens']:,} tokens", "--max-tokens N, or -o max_tokens=N"),
+        ("splits", ", ".join(f"{sizes[split]:,} {split}" for split in SPLITS), _held_out_hint(file, settings)),
+    ]
+    if log:
+        unseen = f"go to {settings.simulator.model}" if settings.simulator else "are errors"
+        lines.append(("tools", f"{counted(len(log.tools), 'recorded call')}. Others {unseen}", "--set simulator=MODEL"))
+    elif any(message["role"] == "tool" for task in contents.tasks[:100] for message in _listed(task.prompt)):
+        lines.append(("task", "each assistant turn", "--set episode=conversation"))
+    width = min(60, max(len(chosen) for _, chosen, _ in lines))
+    table = (f"  {name:8}{chosen:{width}}  {setting}" for name, chosen, setting in lines)
+    return "\n".join([f"{file.name}: {counted(len(contents.tasks), 'task')}", *table])
+
+
+def _listed(prompt: Any) -> Sequence[Any]:
+    return () if isinstance(prompt, str) else prompt
+
+
+def _held_out_hint(file: Path, settings: FileSettings) -> str:
+    """Name the files that lie beside a `train` file, since a published score is on those."""
+    beside = {
+        split: other
+        for word, split in SPLIT_NAMES.items()
+        if split != "train" and split not in settings.held_out_files() and "train" in file.name
+        if (other := file.with_name(re.sub("train(ing)?", word, file.name))).is_file()
+    }
+    found = " ".join(f"--set {split}={shlex.quote(str(other))}" for split, other in beside.items())
+    return found or "--set val=FILE, --set test=FILE"

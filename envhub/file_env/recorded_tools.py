@@ -1,0 +1,85 @@
+"""A log's tool calls with their results, to answer a model's calls from."""
+
+import heapq
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from envhub.file_env.reading import Conversation
+from envhub.hashing import digest
+from envhub.rewards.tool_calls import arguments_of
+from envhub.sdk.messages import Message, ToolCall
+from envhub.terminal import brief
+
+CallKey: TypeAlias = tuple[str, str]
+"""A tool's name, and its arguments as JSON that is the same for equal calls."""
+_OWN_SHOWN, _OTHERS_SHOWN, _MOST_SEARCHED, _LONGEST_SHOWN = 4, 4, 2000, 4000
+
+
+class RecordedCall(NamedTuple):
+    key: CallKey
+    result: str
+
+
+def key_of(call: ToolCall) -> CallKey:
+    arguments = arguments_of(call)
+    return call.name, call.arguments if arguments is None else json.dumps(arguments, sort_keys=True, ensure_ascii=False)
+
+
+def recorded_calls(messages: Sequence[Message]) -> Iterator[RecordedCall]:
+    """Pair each call with its result: by its id, or else in order."""
+    waiting: list[ToolCall] = []
+    for message in messages:
+        if message.role == "assistant":
+            waiting = list(message.tool_calls)
+        elif message.role == "tool" and waiting:
+            place = next((place for place, call in enumerate(waiting) if call.id == message.tool_call_id), 0)
+            yield RecordedCall(key_of(waiting.pop(place)), message.text)
+
+
+class RecordedTools:
+    def __init__(self, conversations: Sequence[Conversation]) -> None:
+        results: dict[CallKey, Counter[str]] = defaultdict(Counter)
+        self._examples: dict[str, dict[CallKey, tuple[frozenset[str], RecordedCall]]] = defaultdict(dict)
+        for conversation in conversations:
+            for call in recorded_calls(conversation.messages):
+                results[call.key][call.result] += 1
+                examples = self._examples[call.key[0]]
+                if conversation.split == "train" and len(examples) < _MOST_SEARCHED:
+                    examples.setdefault(call.key, (_words(call.key), call))
+        self._commonest = {key: min(seen, key=lambda text: (-seen[text], text)) for key, seen in results.items()}
+
+    def stamp(self) -> str:
+        """Hash the calls and their results."""
+        return digest(sorted(digest([key, result]) for key, result in self._commonest.items()))
+
+    def __len__(self) -> int:
+        return len(self._commonest)
+
+    def result(self, key: CallKey, own: Sequence[RecordedCall], times_before: int) -> str | None:
+        """Return what the call got in this conversation, in order if it recurs, or else most often in the others."""
+        results = [call.result for call in own if call.key == key]
+        return results[min(times_before, len(results) - 1)] if results else self._commonest.get(key)
+
+    def similar(self, key: CallKey, own: Sequence[RecordedCall]) -> list[dict[str, Any]]:
+        """Return the tool's calls that share most words with this one: the conversation's own, then train's."""
+        words = _words(key)
+
+        def overlap(example: tuple[frozenset[str], RecordedCall]) -> float:
+            return len(words & example[0]) / (len(words | example[0]) or 1)
+
+        of_the_tool = [(_words(call.key), call) for call in own if call.key[0] == key[0]]
+        nearest = heapq.nlargest(_OWN_SHOWN, of_the_tool, key=overlap)
+        nearest += heapq.nlargest(_OTHERS_SHOWN, self._examples.get(key[0], {}).values(), key=overlap)
+        calls = dict.fromkeys(call for _, call in nearest)
+        return [{"arguments": call.key[1], "result": _shortened(call.result)} for call in calls]
+
+
+def _words(key: CallKey) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", key[1].casefold()))
+
+
+def _shortened(result: str) -> str:
+    return result if len(result) <= _LONGEST_SHOWN else brief(result, _LONGEST_SHOWN)

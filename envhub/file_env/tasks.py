@@ -1,0 +1,124 @@
+"""Conversations as tasks. A log repeats its prompt, tools and history, and the tasks share one copy of each."""
+
+import hashlib
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from envhub.data.rows import warn_of
+from envhub.file_env.reading import Conversation
+from envhub.rewards.tool_calls import arguments_of
+from envhub.sdk.frozen import freeze
+from envhub.sdk.messages import Message, ToolSchema
+from envhub.sdk.tasks import Task
+from envhub.sdk.tools import calls_as_text
+
+_JSON_TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """An assistant's message in a conversation."""
+
+    conversation: Conversation
+    place: int
+    digest: str
+    """Of the tools, and of the messages up to and with this one. The ids of calls are no part of it."""
+
+    @property
+    def reply(self) -> Message:
+        return self.conversation.messages[self.place]
+
+    @property
+    def is_last(self) -> bool:
+        return self.place == self.conversation.turns[-1]
+
+
+class TaskMaker:
+    """Makes tasks whose fields are plain JSON, so that their fingerprint never depends on our classes."""
+
+    def __init__(self) -> None:
+        self._messages: dict[Message, tuple[Any, bytes]] = {}
+        self._tools: dict[int, tuple[tuple[Any, ...], bytes, tuple[ToolSchema, ...]]] = {}
+        self._copies: Counter[str] = Counter()
+
+    def turns(self, conversation: Conversation) -> Iterator[Turn]:
+        running, places = hashlib.blake2b(self._listed(conversation.tools)[1], digest_size=8), set(conversation.turns)
+        for place, message in enumerate(conversation.messages):
+            running.update(self._written(message)[1])
+            if place in places:
+                yield Turn(conversation, place, running.hexdigest())
+
+    def task(self, turn: Turn, start: int, labels: Mapping[str, str]) -> Task:
+        """Make the task whose prompt is the messages before `start`, and whose answer is the turn's reply."""
+        conversation, reply = turn.conversation, turn.reply
+        text = labels.get(reply.text.strip().casefold(), reply.text)
+        others = conversation.also_right if turn.is_last else ()
+        answer = calls_as_text(reply.tool_calls) if reply.tool_calls else [text, *others] if others else text
+        before = conversation.messages[:start]
+        is_plain = len(before) == 1 and before[0].role == "user"
+        # An id covers the contents, so that a run notices an edit even to a row with an id of its own.
+        name = f"{conversation.row_id[:80]}-{turn.digest[:8]}" if conversation.row_id else turn.digest
+        self._copies[name] += 1
+        return Task(
+            id=name if self._copies[name] == 1 else f"{name}-{self._copies[name]}",
+            split=conversation.split,
+            prompt=before[0].text if is_plain else tuple(self._written(message)[0] for message in before),
+            tools=self._listed(conversation.tools)[0],
+            answer=answer,
+            reply=reply.to_openai() | {"content": text},
+        )
+
+    def _written(self, message: Message) -> tuple[Any, bytes]:
+        if (known := self._messages.get(message)) is None:
+            said = [message.role, message.text, [(call.name, call.arguments) for call in message.tool_calls]]
+            known = self._messages[message] = freeze(message.to_openai()), _digest(said)
+        return known
+
+    def _listed(self, tools: tuple[ToolSchema, ...]) -> tuple[tuple[Any, ...], bytes, tuple[ToolSchema, ...]]:
+        if id(tools) not in self._tools:  # The entry holds the tuple, so its id stays its own.
+            listed = tuple(freeze(tool.to_openai()) for tool in tools)
+            self._tools[id(tools)] = listed, _digest(listed), tools
+        return self._tools[id(tools)]
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.blake2b(json.dumps(value, default=str).encode(), digest_size=16).digest()
+
+
+def distinct_turns(conversations: Sequence[Conversation], maker: TaskMaker, whole: Sequence[str]) -> list[Turn]:
+    """List each assistant turn once. A repeated row of a split in `whole` stays, as a published test counts it."""
+    turns: dict[str, Turn] = {}
+    rows: set[str] = set()
+    repeats, kept = [], []
+    for conversation in conversations:
+        for turn in maker.turns(conversation):
+            turns.setdefault(turn.digest, turn)
+            if turn.is_last and turn.digest in rows:
+                (kept if conversation.split in whole else repeats).append(turn)
+            elif turn.is_last:
+                rows.add(turn.digest)
+    warn_of([turn.conversation.where for turn in repeats], "it is a duplicate of an earlier row, and counts once")
+    return [*turns.values(), *kept]
+
+
+def add_missing_schemas(conversations: Sequence[Conversation]) -> None:
+    """If a log has calls and lists no tools, offer in every conversation the tools that its calls imply."""
+    if any(conversation.tools for conversation in conversations):
+        return
+    types: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for call in {call for one in conversations for message in one.messages for call in message.tool_calls}:
+        properties = types[call.name]
+        for name, value in (arguments_of(call) or {}).items():
+            properties[name].add(_JSON_TYPES[type(value)])
+
+    def schema(name: str) -> ToolSchema:
+        properties = {key: {"type": min(seen)} if len(seen) == 1 else {} for key, seen in sorted(types[name].items())}
+        return ToolSchema(name=name, parameters={"type": "object", "properties": properties})
+
+    if tools := tuple(map(schema, sorted(types))):
+        warn_of([conversations[0].where], "the file lists no `tools`, so their schemas are made from its calls")
+        for conversation in conversations:
+            conversation.tools = tools
