@@ -1,6 +1,7 @@
 """The commands on stored runs: `runs`, `forecast` and `export`."""
 
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,19 @@ from typer import Argument, Option
 
 from envhub.cli.options import AsJson, Yes, confirm
 from envhub.cli.output import print_json, print_table, say, when
+from envhub.errors import InputError
 from envhub.terminal import counted, labelled
 
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.")]
+
+_VLLM = "vllm", "Install it with `pip install vllm`, or serve the run with `envhub serve`."
+# For each format: what is written, the program that serves it, and how to get that.
+_EXPORTS = {
+    "peft": ("a PEFT adapter", *_VLLM),
+    "merged": ("whole weights", *_VLLM),
+    "gguf": ("a GGUF file", "llama-server", "Install llama.cpp: https://github.com/ggml-org/llama.cpp"),
+    "ollama": ("a GGUF file with a Modelfile", "ollama", "Install Ollama: https://ollama.com/download"),
+}
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -114,18 +125,32 @@ def recover(as_json: AsJson = False) -> None:
 def export(
     run: Annotated[str, Argument(metavar="RUN[@STEP]", help="STEP may be best. By default, the latest.")],
     out: Annotated[Path | None, Option("--out", "-o", metavar="FOLDER", help="By default, ./RUN.")] = None,
-    merge: Annotated[bool, Option("--merge", help="Write whole weights, and not a PEFT adapter.")] = False,
+    kind: Annotated[
+        str | None, Option("--format", metavar="FORMAT", help="peft (the default), merged, gguf or ollama.")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="TYPE", help="q8_0 or q4_0, for gguf and ollama. By default, 16 bits.")
+    ] = None,
+    merge: Annotated[bool, Option("--merge", help="The same as --format merged.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run's model for vLLM and transformers, with its chat template and a model card."""
-    from envhub_trainer.run.export import export as write
+    """Write a run's model for vLLM, transformers, llama.cpp or Ollama, with its chat template and a model card."""
+    from envhub_trainer.run.export.folder import export as write
 
-    done = write(run, out, merge)
+    kind = kind.lower() if kind else "merged" if merge else "peft"
+    if merge and kind == "peft":
+        raise InputError("--merge writes whole weights, and --format peft an adapter. Leave one of them out.")
+    done = write(run, out, kind, quantize and quantize.lower())
     if as_json:
         print_json(asdict(done))
         return
-    say(f"Wrote step {done.step} of {done.run} to {done.folder}, as {'whole weights' if merge else 'a PEFT adapter'}.")
+    written, program, how_to_install = _EXPORTS[kind]
+    say(f"Wrote step {done.step} of {done.run} to {done.folder}, as {written}.")
     say(f"Serve it:  {done.serve}")
+    if not shutil.which(program):
+        say(f"{program} is not on your PATH. {how_to_install}")
+    if done.grammar:
+        say(done.grammar)
 
 
 def forecast(

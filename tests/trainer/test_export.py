@@ -10,7 +10,7 @@ from envhub import Message, ToolCall
 from envhub.sdk.messages import ToolSchema
 from envhub_trainer.backends.checkpoints import ADAPTER_FILES
 from envhub_trainer.model.loading import save_adapter
-from envhub_trainer.run.serving import parser_flags
+from envhub_trainer.run.export.serving import parser_flags
 from envhub_trainer.tokens.template import Template, _as_dict
 from stored_runs import recorded
 from toy_envs import Vowels

@@ -1,10 +1,11 @@
 """A chat template that gives any server the prompts that envhub gave the model.
 
 `Template.render` changes a conversation in Python before the model's own template sees it. These are the same changes,
-in Jinja, to stand in front of that template.
+in Jinja, to stand in front of that template. llama.cpp has a Jinja of its own, with no `dict()` and no `**`.
 """
 
 import json
+from decimal import Decimal
 
 _EACH = """{%- set envhub = namespace(turns=[], after_tool=false) -%}
 {%- for turn in messages -%}
@@ -14,14 +15,25 @@ BODY
 {%- set messages = envhub.turns -%}
 """
 
-COMPACT = """{%- set envhub = namespace(offered=[], same=true) -%}
+# Schemas are compared as text with sorted keys, since to llama.cpp two mappings in different orders are not equal.
+COMPACT = """{%- macro envhub_sorted(value) -%}
+  {%- if value is mapping -%}
+    {{- "{" -}}{%- for key, item in value | dictsort(true) -%}{{- key | tojson -}}:{{- envhub_sorted(item) -}},{%- endfor -%}{{- "}" -}}
+  {%- elif value is iterable and value is not string -%}
+    [{%- for item in value -%}{{- envhub_sorted(item) -}},{%- endfor -%}]
+  {%- elif value is float and value == value | int -%}
+    {{- value | int -}}
+  {%- else -%}
+    {{- value | tojson -}}
+  {%- endif -%}
+{%- endmacro -%}
+{%- set envhub = namespace(offered=[], same=true) -%}
 {%- for tool in tools or [] -%}
   {%- set parameters = tool.function.parameters or {"type": "object", "properties": {} } -%}
-  {%- set shown = {"name": tool.function.name, "description": tool.function.description or "", "parameters": parameters} -%}
-  {%- set envhub.offered = envhub.offered + [shown] -%}
+  {%- set envhub.offered = envhub.offered + [envhub_sorted([tool.function.name, tool.function.description or "", parameters])] -%}
 {%- endfor -%}
 {%- for tool in envhub_fixed.tools -%}
-  {%- set envhub.same = envhub.same and tool in envhub.offered -%}
+  {%- set envhub.same = envhub.same and envhub_sorted([tool.name, tool.description, tool.parameters]) in envhub.offered -%}
 {%- endfor -%}
 {%- set tools = none if envhub.same and envhub.offered | length == envhub_fixed.tools | length else tools or none -%}
 {%- if (envhub_fixed.system or envhub_fixed.system_end) and messages[0].role in ["system", "developer"] -%}
@@ -65,7 +77,7 @@ TOOLS_AS_TEXT = (
     {%- endfor -%}
     {%- set envhub.turns = envhub.turns + [{"role": "assistant", "content": written.parts | join("\n")}] -%}
   {%- else -%}
-    {%- set envhub.turns = envhub.turns + [dict(turn, content=text)] -%}
+    {%- set envhub.turns = envhub.turns + [turn if turn.content is string else {"role": turn.role, "content": text}] -%}
   {%- endif -%}
   {%- set envhub.after_tool = turn.role == "tool" -%}""",
     )
@@ -111,7 +123,8 @@ ONE_SYSTEM_MESSAGE = _EACH.replace(
 ONE_CALL_A_TURN = _EACH.replace(
     "BODY",
     """  {%- if turn.tool_calls and turn.tool_calls | length > 1 -%}
-    {%- set envhub.turns = envhub.turns + [dict(turn, tool_calls=turn.tool_calls[:1])] -%}
+    {%- set first = {"role": turn.role, "content": text, "reasoning_content": turn.reasoning_content, "tool_calls": turn.tool_calls[:1]} -%}
+    {%- set envhub.turns = envhub.turns + [first] -%}
     {%- set envhub.waiting = turn.tool_calls[1:] -%}
   {%- elif turn.role == "tool" and envhub.waiting -%}
     {%- set envhub.turns = envhub.turns + [turn, {"role": "assistant", "content": "", "tool_calls": envhub.waiting[:1]}] -%}
@@ -128,104 +141,14 @@ ADD_FIRST_USER = """{%- set envhub_start = messages | map(attribute="role") | re
 {%- endif -%}
 """
 
-# A macro cannot return a value, so each leaves its result in `out.value`.
-FLATTEN_SCHEMAS = """{%- macro envhub_drop(given, key, out) -%}
-  {%- set out.value = {} -%}
-  {%- for name, value in given.items() if name != key -%}
-    {%- set out.value = dict(out.value, **{name: value}) -%}
-  {%- endfor -%}
-{%- endmacro -%}
-{%- macro envhub_flat(given, definitions, within, depth, out) -%}
-  {%- set out.nodes = out.nodes + 1 -%}
-  {%- if out.nodes > envhub_schema.most_nodes or depth > envhub_schema.deepest -%}
-    {{- raise_exception("A tool's schema is too large to write out.") -}}
-  {%- endif -%}
-  {%- set my = namespace(schema=given if given is mapping else {}, next=none, within=within) -%}
-  {%- if "$ref" in my.schema -%}
-    {%- set name = my.schema["$ref"].split("/")[-1] -%}
-    {{- envhub_drop(my.schema, "$ref", out) -}}
-    {%- if name in definitions and name not in within -%}
-      {%- set my.next = dict(definitions[name], **out.value) -%}
-      {%- set my.within = within + [name] -%}
-    {%- else -%}
-      {%- set my.schema = dict(dict({"type": "object"}, **out.value), **{"same as": name}) -%}
-    {%- endif -%}
-  {%- endif -%}
-  {%- if my.next is none and "type" in my.schema and my.schema["type"] is not string -%}
-    {%- set my.options = [] -%}
-    {%- for kind in my.schema["type"] -%}
-      {%- set my.options = my.options + [{"type": kind}] -%}
-    {%- endfor -%}
-    {{- envhub_drop(my.schema, "type", out) -}}
-    {%- set my.schema = dict(out.value, anyOf=my.options) -%}
-  {%- endif -%}
-  {%- for key in (["anyOf", "oneOf", "allOf"] | select("in", my.schema) | list)[:1] if my.next is none -%}
-    {%- set listed = my.schema[key] -%}
-    {%- set options = listed | rejectattr("type", "eq", "null") | list -%}
-    {{- envhub_drop(my.schema, key, out) -}}
-    {%- set my.schema = dict(out.value, nullable=true) if options | length < listed | length else out.value -%}
-    {%- if options | length == 1 -%}
-      {%- set my.next = dict(options[0], **my.schema) -%}
-    {%- else -%}
-      {%- set my.options = [] -%}
-      {%- for option in options -%}
-        {{- envhub_flat(option, definitions, within, depth + 1, out) -}}
-        {%- set my.options = my.options + [out.value] -%}
-      {%- endfor -%}
-      {%- set kinds = my.options | selectattr("type") | map(attribute="type") | unique | join(" or ") -%}
-      {%- set my.schema = dict(dict({"type": kinds}, **my.schema), **{key: my.options}) -%}
-    {%- endif -%}
-  {%- endfor -%}
-  {%- if my.next is not none -%}
-    {{- envhub_flat(my.next, definitions, my.within, depth + 1, out) -}}
-  {%- else -%}
-    {%- if "const" in my.schema -%}
-      {{- envhub_drop(my.schema, "const", out) -}}
-      {%- set my.schema = dict(out.value, enum=[my.schema["const"]]) -%}
-    {%- endif -%}
-    {%- set my.shown = {} -%}
-    {%- set my.notes = {} -%}
-    {%- for key, value in my.schema.items() -%}
-      {%- set my.value = value -%}
-      {%- if key == "properties" -%}
-        {%- for name, inner in value.items() -%}
-          {{- envhub_flat(inner, definitions, within, depth + 1, out) -}}
-          {%- set my.value = dict(my.value, **{name: out.value}) -%}
-        {%- endfor -%}
-      {%- elif key == "prefixItems" -%}
-        {%- set my.value = [] -%}
-        {%- for inner in value -%}
-          {{- envhub_flat(inner, definitions, within, depth + 1, out) -}}
-          {%- set my.value = my.value + [out.value] -%}
-        {%- endfor -%}
-      {%- elif key in ["items", "additionalProperties"] and value is mapping -%}
-        {{- envhub_flat(value, definitions, within, depth + 1, out) -}}
-        {%- set my.value = out.value -%}
-      {%- endif -%}
-      {%- if key in envhub_schema.shown or (key == "enum" and my.schema["type"] == "string") -%}
-        {%- set my.shown = dict(my.shown, **{key: my.value}) -%}
-      {%- elif key not in envhub_schema.unsaid and not (key == "additionalProperties" and value is boolean) -%}
-        {%- set my.notes = dict(my.notes, **{key: my.value}) -%}
-      {%- endif -%}
-    {%- endfor -%}
-    {%- set described = ((my.schema["description"] or "") ~ " " ~ (my.notes | tojson)) | trim -%}
-    {%- set out.value = dict(my.shown, description=described) if my.notes else my.shown -%}
-  {%- endif -%}
-{%- endmacro -%}
-{%- set envhub = namespace(tools=[]) -%}
-{%- for tool in tools or [] -%}
-  {%- set given = tool.function.parameters or {} -%}
-  {%- set out = namespace(nodes=0) -%}
-  {{- envhub_flat(given, dict(given["definitions"] or {}, **(given["$defs"] or {})), [], 0, out) -}}
-  {%- set envhub.tools = envhub.tools + [dict(tool, function=dict(tool.function, parameters=out.value))] -%}
-{%- endfor -%}
-{%- set tools = envhub.tools or none -%}
-"""
-
 
 def assign(name: str, value: object, unless_given: bool = False) -> str:
     literal = _literal(value)
     return f"{{%- set {name} = {f'{name} if {name} is defined else ' if unless_given else ''}{literal} -%}}\n"
+
+
+def unset(name: str) -> str:
+    return f"{{%- set {name} = envhub_undefined -%}}\n"
 
 
 def _literal(value: object) -> str:
@@ -233,4 +156,6 @@ def _literal(value: object) -> str:
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, float):  # llama.cpp reads no exponent.
+        return f"{Decimal(repr(value)):f}"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)

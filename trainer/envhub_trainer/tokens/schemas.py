@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from importlib.resources import files
 from itertools import count
 from typing import Any
 
 from envhub.errors import InputError
+from envhub_trainer.tokens import portable
 
 MOST_NODES, DEEPEST = 2000, 40
 SHOWN = ("type", "description", "properties", "required", "items", "nullable")
@@ -16,15 +18,18 @@ _CHOICES = ("anyOf", "oneOf", "allOf")
 
 
 def flatten(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Write references out in place, and an optional type as a nullable one.
-
-    `portable` does the same in Jinja, apart from top-level unions, nested definitions and boolean options.
-    """
+    """Write references out in place, and an optional type as a nullable one."""
     try:
         flat = _flat(parameters, {}, (), 0, count(1))
         return _with_options(flat, parameters)
     except (TypeError, AttributeError) as error:
         raise InputError(f"A tool's parameters are not a JSON schema: {error}.") from error
+
+
+def as_jinja() -> str:
+    """Return `flatten` as Jinja that rewrites `tools`. A change to one needs the same change to the other."""
+    rules = {"shown": SHOWN, "unsaid": UNSAID, "choices": _CHOICES, "most_nodes": MOST_NODES, "deepest": DEEPEST}
+    return portable.assign("envhub_schema", rules) + files(__package__).joinpath("schemas.jinja").read_text("utf-8")
 
 
 def _with_options(flat: dict[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:

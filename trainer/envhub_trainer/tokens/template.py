@@ -138,9 +138,15 @@ class Template:
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error
 
-    def as_jinja(self) -> str:
-        """`render`, with its options, as a chat template that needs no envhub."""
-        parts = [portable.assign(name, value, True) for name, value in self._options.items() if name.isidentifier()]
+    def as_jinja(self, for_llama_cpp: bool = False) -> str:
+        """Return `render`, with its options, as a chat template that needs no envhub.
+
+        A request may override an option. Not so in llama.cpp, which sets some variables whatever the request says.
+        """
+        options = {name: value for name, value in self._options.items() if name.isidentifier()}
+        parts = [portable.assign(name, value, unless_given=not for_llama_cpp) for name, value in options.items()]
+        if for_llama_cpp and "date_string" in str(self._tokenizer.chat_template) and "date_string" not in options:
+            parts.append(portable.unset("date_string"))
         if self.compactor:
             fixed = self.compactor.fixed.model_dump(mode="json") | {"blank_system": self.compactor.blank_system}
             parts += [portable.assign("envhub_fixed", fixed), portable.COMPACT]
@@ -151,9 +157,7 @@ class Template:
         if not self._allows_several_calls:
             parts.append(portable.ONE_CALL_A_TURN)
         if not self._follows_references:
-            rules = {"shown": schemas.SHOWN, "unsaid": schemas.UNSAID}
-            limits = {"most_nodes": schemas.MOST_NODES, "deepest": schemas.DEEPEST}
-            parts += [portable.assign("envhub_schema", rules | limits), portable.FLATTEN_SCHEMAS]
+            parts.append(schemas.as_jinja())
         if not self.native_tools:
             guide = _TOOL_GUIDE.format(tools="\0").split("\0")
             parts += [portable.assign("envhub_guide", guide), portable.TOOLS_AS_TEXT]

@@ -1,0 +1,1 @@
+"""Writing a run's model so that it works with no envhub."""
