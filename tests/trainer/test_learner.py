@@ -147,7 +147,7 @@ def test_each_distinct_token_runs_once_within_the_budget_and_logits_only_where_t
     assert (statistics["tree_tokens"], statistics["flat_tokens"]) == (250, 100 * 52)
     sizes.clear()
     Learner(built, 70).forward_backward(episodes, LossConfig())
-    assert sizes == [70] * 10
+    assert sizes == [50 + 70, 50 + 70, 50 + 60]  # The prompt that they all share does not count.
 
 
 def test_the_gap_counts_only_tokens_of_the_current_version():

@@ -88,7 +88,7 @@ class Batch:
                 else min(token_budget, _tree_size(sorted(own)) // processes + max(map(len, own)) // 2)
             )
             for places in (
-                pack(own, budget) if network.takes_trees else rows(own)
+                pack(own, budget, free_prefix and budget == token_budget) if network.takes_trees else rows(own)
             ):
                 group = [alike[place] for place in places]
                 held = column([at for index in group for at in range(*starts[index : index + 2])])
