@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json
+
 from envhub.errors import InputError
 from envhub.llm.completion import PROVIDER_FIELDS, Completion
 from envhub.llm.tool_calls import call_arguments, well_formed
@@ -11,6 +13,8 @@ from envhub.rollout.policy import Turn
 from envhub.sdk.frozen import thaw
 from envhub.sdk.messages import Message, Observation, ToolSchema, as_action
 from envhub.sdk.trajectory import Call
+
+_MAY_ANSWER = (None, "auto", "none")
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,10 @@ class EndpointPolicy:
         seen = turn.observation
         limits = [limit for limit in (seen.max_tokens, self.sampling.get("max_tokens")) if limit]
         template, constrain = self.sampling.get("template"), self.sampling.get("constrain", False)
-        choices = seen.choices if constrain else ()
+        choices = seen.choices if constrain and seen.tool_choice in _MAY_ANSWER else ()
+        is_envhub = "return_tokens" in self.sampling.get("extra", {})
+        if choices and seen.tools and seen.tool_choice != "none" and not is_envhub:
+            raise InputError("An endpoint that is held to choices can call no tool. Leave constrain off.")
         request = {
             "messages": _history(seen, turn.earlier),
             "tools": [_strict(tool) if constrain else tool.to_openai() for tool in seen.tools] or None,
@@ -40,11 +47,8 @@ class EndpointPolicy:
             {name: value for name, value in request.items() if value is not None} | self.sampling.get("extra", {})
         )
         reply = as_action(done.message, len(seen.messages))
-        if choices and not (reply.text.strip() in map(str.strip, choices) or reply.tool_calls or done.hit_token_limit):
-            raise InputError(
-                f"The endpoint answered {reply.text[:80]!r}, which is not among the choices, so it does not enforce "
-                "them. vLLM and `envhub serve` do. With any other, leave constrain off."
-            )
+        if constrain and not (done.hit_token_limit or seen.stop) and (breach := _breach(seen, reply)):
+            raise InputError(f"The endpoint does not enforce constrain: it gave {breach}. Leave constrain off.")
         return Call(
             seen,
             reply,
@@ -60,6 +64,29 @@ class EndpointPolicy:
 def _strict(tool: ToolSchema) -> dict[str, Any]:
     written = tool.to_openai()
     return written | {"function": written["function"] | {"strict": True}}
+
+
+def _breach(seen: Observation, reply: Message) -> str | None:
+    """Say how a whole reply shows that no grammar held it. A server ignores the fields that it does not know."""
+    if reply.tool_calls:
+        names = {tool.name for tool in seen.tools}
+        broken = [call for call in reply.tool_calls if call.name not in names or not _is_json(call.arguments or "{}")]
+        return f"a broken call of {broken[0].name[:80]!r}" if broken else None
+    if seen.tools and seen.tool_choice not in _MAY_ANSWER:
+        return "no tool call, where one is required"
+    if seen.choices and reply.text.strip() not in map(str.strip, seen.choices):
+        return f"{reply.text[:80]!r}, which is not among the choices"
+    if seen.response_format not in (None, {"type": "text"}) and not _is_json(reply.text):
+        return f"{reply.text[:80]!r}, which is not JSON"
+    return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _history(seen: Observation, earlier: Sequence[Call]) -> list[dict[str, Any]]:
