@@ -10,7 +10,7 @@ import pytest
 import tiny
 from envhub import InputError, Message, Observation, ToolCall
 from envhub.sdk.messages import ToolSchema
-from envhub_trainer.tokens.grammars.imitation import written_in_grammar
+from envhub_trainer.tokens.grammars.imitation import _respelled, written_in_grammar
 from envhub_trainer.tokens.grammars.matching import as_flags, forced_token
 from envhub_trainer.tokens.grammars.replies import reply_grammar
 from envhub_trainer.tokens.renderer import Renderer
@@ -124,6 +124,13 @@ def test_json_to_imitate_gets_the_grammars_order_and_spacing():
     reply = Message.assistant('{\n "stops":[{"x":1}],"size":"small"}')
     tokens = written_in_grammar(renderer("smollm2"), asking(response_format=as_json(ORDER)), reply)
     assert renderer("smollm2").codec.decode(tokens.sampled) == '{"size": "small", "stops": [{"x": 1}]}<|im_end|>'
+
+
+def test_text_to_imitate_is_spelled_as_the_grammar_forces_it():
+    codec, [end] = renderer("smollm2").codec, renderer("smollm2").stop_ids
+    usual, grammar = codec.encode("xab"), grammar_of(asking(choices=("xab", "y")))
+    letters = [token for letter in "xab" for token in codec.encode(letter)]
+    assert len(usual) == 2 and _respelled([*letters, end], grammar, codec.grammars.tokenizer) == (*usual, end)
 
 
 def test_only_real_choices_are_left_free():
