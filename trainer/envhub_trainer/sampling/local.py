@@ -3,7 +3,8 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -39,19 +40,28 @@ class LocalSampler:
         self._version, self._most_jobs = 0, _MOST_JOBS
         self._in_rows = not network.takes_trees and decodes_in_rows(network, self.gap_limit)
         self.decoder = self._fresh_decoder()
-        self._arrivals: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[list[Generation]] = queue.SimpleQueue()
         self._closed = False
         self._closing = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="envhub-sampler", daemon=True)
         self._thread.start()
 
     def sample(self, request: Request) -> Tokens:
-        job = Generation(request, self._decode)
+        return self.submit([request])[0].result()
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Tokens]]:
+        """Start replies that arrive as one wave."""
+        jobs = [Generation(request, self._decode) for request in requests]
         with self._closing:
             self._refuse_if_closed()
-            if not job.settle(self._version):  # A grammar may leave no choice.
-                self._arrivals.put(job)
-        return job.result.result()
+            if wave := [job for job in jobs if not job.settle(self._version)]:  # A grammar may leave no choice.
+                self._arrivals.put(wave)
+        return [job.result for job in jobs]
+
+    def forget(self) -> None:
+        """Empty the cache, once no reply is half drawn."""
+        with self._network.exclusive():
+            self.decoder = self._fresh_decoder()
 
     def publish(self, version: int, adapter: Path) -> None:
         with self.changing_to(version):
@@ -72,10 +82,10 @@ class LocalSampler:
     def close(self) -> None:
         with self._closing:
             self._closed = True
-            self._arrivals.put(None)
+            self._arrivals.put([])
         self._thread.join()
         while not self._arrivals.empty():
-            if job := self._arrivals.get():
+            for job in self._arrivals.get():
                 job.result.set_exception(EnvhubError("The sampler is closed."))
 
     def _fresh_decoder(self) -> Decoder:
@@ -140,8 +150,8 @@ class LocalSampler:
         """Take what has arrived. Once one request comes, wait a moment for the rest of its wave."""
         wave: list[Generation] = []
         with suppress(queue.Empty):
-            while len(waiting) + len(wave) < _MOST_JOBS and (job := self._arrivals.get(timeout=timeout)):
-                wave.append(job)
+            while len(waiting) + len(wave) < _MOST_JOBS and (jobs := self._arrivals.get(timeout=timeout)):
+                wave += jobs
                 timeout = _QUIET_SECONDS
         waiting.extend(sorted(wave, key=lambda job: job.request.prompt))
 
