@@ -15,6 +15,7 @@ from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.scores import Measures
 from envhub_trainer.model.loading import load, load_config, load_tokenizer, with_adapter
 from envhub_trainer.model.network import Network
+from envhub_trainer.tokens.grammars.matching import Grammars
 
 _CURE = (
     "Choose a teacher of the student's family, or serve this one and give --teacher NAME@URL, which needs only text."
@@ -52,14 +53,16 @@ def load_teacher(
             f"The teacher {name} reads {network.max_context:,} tokens, and the student's prompts may have {context:,}. "
             f"Start a run with -o max_context={network.max_context}."
         )
-    return partial(sampled_logprobs, network, learner.token_budget)
+    return partial(sampled_logprobs, network, learner.token_budget, grammars=learner.grammars)
 
 
 @torch.no_grad()
-def sampled_logprobs(network: Network, token_budget: int, calls: Sequence[Tokens]) -> list[float]:
-    """Return a model's log-probability of each of the calls' sampled tokens, at the temperature that drew it."""
-    batch = Batch([Datum.of(calls, 0.0)], network, token_budget)
+def sampled_logprobs(
+    network: Network, token_budget: int, calls: Sequence[Tokens], grammars: Grammars | None = None
+) -> list[float]:
+    """Return a model's log-probability of each of the calls' sampled tokens, at its temperature and in its grammar."""
+    batch = Batch([Datum.of(calls, 0.0)], network, token_budget, free_prefix=True, grammars=grammars)
     logprobs = torch.zeros_like(batch.advantages)
     for chunk in batch.chunks:
         logprobs[chunk.tokens] = batch.score(chunk, network.forward(chunk.sequences, chunk.counts), Measures())[0]
-    return logprobs.tolist()
+    return batch.with_forced(logprobs).tolist()

@@ -17,6 +17,7 @@ from envhub.hub.loading import Environment
 from envhub.parts.ranking import JudgeReport
 from envhub.rollout.plans import training_group, training_task
 from envhub.rollout.policy import Policy
+from envhub.rollout.pool import EpisodePool
 from envhub.rollout.runner import Episode
 from envhub.rollout.workers import Workers
 from envhub.sdk.trajectory import Trajectory
@@ -54,6 +55,13 @@ class Curriculum:
             self.solved[task] = min(self.solved.get(task, 0) + 1, _MOST_HALVINGS)
         else:
             self.solved.pop(task, None)
+
+
+def play_group(
+    pool: EpisodePool, policy: Policy, episodes: Sequence[Episode], stop: threading.Event
+) -> list[Trajectory]:
+    """Play one task's episodes, each from its start."""
+    return pool.run([(policy, episode) for episode in episodes], stop=stop)
 
 
 @dataclass(frozen=True)
@@ -96,10 +104,6 @@ class RolloutBuffer:
 
     def position(self, step: int) -> Position:
         return Position(step, self._curriculum.drawn, dict(self._curriculum.solved))
-
-    def play_group(self, policy: Policy, episodes: Sequence[Episode], stop: threading.Event) -> list[Trajectory]:
-        """Play one task's episodes, each on its own."""
-        return self._run.pool.run([(policy, episode) for episode in episodes], stop=stop)
 
     def close(self) -> None:
         for started in self._pending.values():
@@ -152,5 +156,5 @@ class RolloutBuffer:
         config = self._config
         episodes = training_group(task, config.seed, started.version + 1, place, config.group_size)
         policy = self._run.backend.policy(config.temperature, config.max_tokens, lane=started.number)
-        trajectories = self.play_group(self._teacher.watching(policy), episodes, started.stop)
+        trajectories = play_group(self._run.pool, self._teacher.watching(policy), episodes, started.stop)
         return score_group(self._env, config, trajectories, self._scorers)

@@ -18,6 +18,8 @@ from envhub_trainer.learning.datum import NOT_SAMPLED, Datum
 from envhub_trainer.rl.groups import RolloutGroup
 from envhub_trainer.rl.teachers.teacher import Teacher
 from envhub_trainer.run.run import Run
+from envhub_trainer.tokens.grammars.imitation import written_in_grammar
+from envhub_trainer.tokens.renderer import Renderer
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,12 @@ class Labeller(Teacher):
     def _label(self, ask: Policy, turn: Turn, own: Call) -> Label:
         """The environment has not yet seen the student's reply, so it is still in the state that is labelled."""
         renderer, context = self._run.local_backend.renderer, self._run.context
+        write = written_in_grammar if self._run.config.constrain else Renderer.written
         try:
             answer = ask(turn)
             if answer.hit_token_limit:
                 return Label(problem="Its reply was cut at the token limit.")
-            tokens = renderer.written(turn.observation, answer.reply, turn.earlier, think_tags=False, context=context)
+            tokens = write(renderer, turn.observation, answer.reply, turn.earlier, think_tags=False, context=context)
             if len(tokens.prompt) + len(tokens.sampled) > context:
                 raise ContextOverflow(f"Its reply does not fit in the student's context of {context:,} tokens.")
         except Refused:

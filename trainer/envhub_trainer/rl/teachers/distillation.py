@@ -26,8 +26,8 @@ class ModelTeacher(Teacher):
         self._run, self._adapter, player = run, resolved.adapter, resolved.player
         self._model = player.base or player.name
         self.facts = {"teacher": player.name}  # It names the very checkpoint or folder, for a run that resumes.
-        if run.config.model:  # Or else the student is chosen, and checked, when the run starts.
-            require_same_tokens(self._model, run.config.model)
+        # A student that is chosen only when the run starts is compared then. The teacher can be found now.
+        require_same_tokens(self._model, run.config.model or self._model)
 
     @contextmanager
     def start(self) -> Iterator[None]:

@@ -1,0 +1,208 @@
+"""Plain GRPO against turn credit, branching and teachers at equal CPU time: python benchmarks/techniques.py [ARM]...
+
+It trains each arm and seed until its steps have had `--minutes`, or goes on with it. Then it scores every run that has
+had its time on `test`, against plain GRPO of the same seed. Loading and scoring are not counted, nor is the training of
+the `kl` arms' teacher, which by default is the `expert` arm's run of that seed.
+
+It runs on one thread and counts only its own CPU time, so it can share a machine. After a stop, the same command goes
+on. A larger `--minutes` extends the same runs, and other settings start new ones.
+
+Tic-tac-toe should suit them all: its games meet in the same boards and replay exactly, and it has an expert.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import sys
+import time
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import envhub
+from envhub.cli.options import assignments
+from envhub.hashing import digest
+from envhub.statistics import paired_difference
+from envhub.store.database import Store
+from envhub.store.runs import RunLog, find_run, list_runs
+from envhub_trainer import Datum, train
+from envhub_trainer.rl.credit import group_advantages
+from envhub_trainer.run.run import Run
+
+COMMIT = Run.commit
+
+
+def play_with_branches(pool, policy, episodes, stop):
+    """Play half of a group whole. Each of the others replays one of those up to a turn, and draws anew from there."""
+    half = (len(episodes) + 1) // 2
+    # The pool sets `stop` when it is done, so only the last round may have it.
+    trunks, plan = pool.run([(policy, episode) for episode in episodes[:half]]), []
+    for trunk, episode in zip(trunks, episodes[half:], strict=False):
+        turn = random.Random(episode.sampling_seed).randrange(1, len(trunk.calls)) if len(trunk.calls) > 1 else 0
+        plan.append((partial(after_replaying, trunk.calls[:turn], policy), episode))
+    return trunks + pool.run(plan, stop=stop)
+
+
+def after_replaying(past, policy, turn):
+    """A replayed call keeps its very tokens, by which `branch_credit` knows it."""
+    return replace(past[len(turn.earlier)]) if len(turn.earlier) < len(past) else policy(turn)
+
+
+def branch_credit(group):
+    """Value each call by the mean score below it, against the other draws after the same past, and train on it once.
+
+    A call that was the only draw there keeps the advantage of the one before it.
+    """
+    draws = defaultdict(lambda: defaultdict(list))
+    for rollout in group:
+        past = ()
+        for call in rollout.calls:
+            draws[past][id(call)].append(rollout.score)
+            past += (call.sampled,)
+    advantages = {}
+    for scores in draws.values():
+        if len(scores) > 1:
+            values = [statistics.fmean(below) for below in scores.values()]
+            advantages |= zip(scores, group_advantages(values) or [0.0] * len(values), strict=True)
+    if not any(advantages.values()):
+        return
+    trained = set()
+    for rollout in group:
+        advantage, own = 0.0, []
+        for call in rollout.calls:
+            advantage = advantages.get(id(call), advantage)
+            if id(call) not in trained:
+                trained.add(id(call))
+                own.append((call, advantage))
+        if own:
+            yield Datum.of(*zip(*own, strict=True))
+
+
+# Only time ends a run, and all its work is in this process.
+EVERY_ARM = {"steps": 1_000_000, "patience": 1_000_000, "device": "cpu", "backend": "local", "warm_start": False}
+ARMS = {
+    "grpo": {"credit": "episode"},
+    "turn": {"credit": "turn"},
+    "branching": {"credit": branch_credit},
+    "expert": {"teacher": "expert"},
+    "expert-and-reward": {"teacher": "expert", "teacher_weight": 0.5},
+    "kl": {"teacher": None},
+    "kl-and-reward": {"teacher": None, "teacher_weight": 0.5},
+}
+
+
+class TimeIsUp(KeyboardInterrupt):
+    """It leaves the run as Ctrl-C does, ready to resume."""
+
+
+class Clock:
+    """Stores each step's CPU time, and ends the run once that adds up to `seconds`, in place of held-out checks."""
+
+    def __init__(self, seconds):
+        self._seconds, self._since = seconds, 0.0
+
+    def commit(self, run, position, metrics, *rest):
+        before, self._since = self._since, time.process_time()
+        COMMIT(run, position, metrics | {"cpu_seconds": self._since - before}, *rest)
+        spent = f"{cpu_seconds(run.history):.0f} of {self._seconds:.0f} CPU seconds"
+        print(f"{run.name}: step {position.step}, reward {metrics['reward']:+.2f}, {spent}", file=sys.stderr)
+
+    def check(self, run):
+        if cpu_seconds(run.history) >= self._seconds:
+            raise TimeIsUp
+        self._since = self._since or time.process_time()
+
+
+def cpu_seconds(steps):
+    return sum(metrics["cpu_seconds"] for metrics in steps)
+
+
+def name_of(given, arm, seed):
+    teacher = given.teacher if arm.startswith("kl") else None
+    return f"techniques-{arm}-{seed}-{digest([given.env, given.set, given.option, teacher])[:6]}"
+
+
+def steps_of(store, name):
+    """Return a run's metrics, or None if it has not begun."""
+    return list(RunLog(store, name).steps().values()) if any(run.name == name for run in list_runs(store)) else None
+
+
+def is_done(store, given, arm, seed):
+    name = name_of(given, arm, seed)
+    steps = steps_of(store, name) or []
+    if cpu_seconds(steps[:-1]) >= 60 * given.minutes:
+        raise SystemExit(f"{name} has had {cpu_seconds(steps) / 60:.2f} minutes already. Give --minutes that many.")
+    return cpu_seconds(steps) >= 60 * given.minutes
+
+
+def train_arm(store, given, arm, seed):
+    if is_done(store, given, arm, seed):
+        return
+    name, clock = name_of(given, arm, seed), Clock(60 * given.minutes)
+    settings = EVERY_ARM | assignments(given.option, "--option") | ARMS[arm]
+    if arm.startswith("kl"):
+        if not given.teacher:
+            train_arm(store, given, "expert", seed)
+        settings["teacher"] = given.teacher or f"run:{name_of(given, 'expert', seed)}"
+    with ExitStack() as stack:
+        stack.enter_context(suppress(TimeIsUp))
+        stack.enter_context(patch.object(Run, "commit", lambda *arguments: clock.commit(*arguments)))
+        stack.enter_context(patch.object(Run, "evaluate_if_due", lambda run: clock.check(run)))
+        if arm == "branching":
+            if envhub.make(given.env).replay != "exact":
+                raise SystemExit(f"Branching needs an environment that replays exactly, and {given.env} does not.")
+            stack.enter_context(patch("envhub_trainer.rl.rollouts.play_group", play_with_branches))
+        resume, env = steps_of(store, name) is not None, assignments(given.set, "--set")
+        train(given.env, run=name, resume=resume, progress=False, seed=seed, env=env, **settings)
+
+
+def report(store, given, seeds):
+    done = {
+        (arm, seed): name_of(given, arm, seed) for arm in ARMS for seed in seeds if is_done(store, given, arm, seed)
+    }
+    if not done:
+        return
+    env = find_run(store, next(iter(done.values()))).config["env"]  # It may train at other settings than its defaults.
+    scored = envhub.evaluate(given.env, [f"run:{name}" for name in done.values()], n=given.tasks, env=env).results
+    results = dict(zip(done, scored, strict=True))
+    print(f"| Arm | Seed | Steps | CPU minutes | Reward on {given.tasks:,} `test` tasks | Less plain GRPO's, paired |")
+    print("| --- " * 6 + "|")
+    for (arm, seed), result in results.items():
+        steps, plain, lead = steps_of(store, done[arm, seed]), results.get(("grpo", seed)), ""
+        if plain and arm != "grpo":
+            gap = paired_difference(result.task_rewards, plain.task_rewards, result.exam.bounds)
+            lead = f"{gap.mean:+.3f} ({gap.ci95[0]:+.3f} to {gap.ci95[1]:+.3f})"
+        reward = f"{result.reward:.3f} ({result.ci95[0]:.3f} to {result.ci95[1]:.3f})"
+        print(f"| {arm} | {seed} | {len(steps)} | {cpu_seconds(steps) / 60:.1f} | {reward} | {lead} |")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"By default all: {', '.join(ARMS)}.")
+    parser.add_argument("--seed", type=int, action="append", help="By default 0 and 1.")
+    parser.add_argument("--minutes", type=float, default=10.0, help="CPU minutes for each run.")
+    parser.add_argument("--env", default="tic-tac-toe")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="A setting of the environment.")
+    parser.add_argument("--option", "-o", action="append", metavar="KEY=VALUE", help="A setting of every arm.")
+    parser.add_argument("--teacher", help="The model that teaches the kl arms.")
+    parser.add_argument("--tasks", "-n", type=int, default=1000, help="Test tasks to score, or 0 only to train.")
+    given = parser.parse_args(arguments)
+    if unknown := set(given.arms) - set(ARMS):
+        parser.error(f"there is no arm {min(unknown)!r}. Choose from {', '.join(ARMS)}")
+    if not given.minutes > 0:
+        parser.error("--minutes must be over 0")
+    seeds = given.seed or [0, 1]
+    with Store() as store:
+        for seed in seeds:
+            for arm in given.arms or ARMS:
+                train_arm(store, given, arm, seed)
+        if given.tasks:
+            report(store, given, seeds)
+
+
+if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # Threads that wait for each other burn CPU time, and more of it under load.
+    main()
