@@ -72,6 +72,10 @@ ARCHITECTURES = {
 }
 
 
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.06}
+"""The least at which a CPU packs the weights, and `auto` may mean mixed."""
+
+
 def model(architecture, **changes):
     kind, extra = ARCHITECTURES[architecture]
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}

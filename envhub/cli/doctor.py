@@ -30,8 +30,6 @@ def doctor(
         _line("envhub", f"{found['envhub']}, on Python {found['python']}, {found['system']}")
         _line("Packages", ", ".join(f"{name} {version or 'absent'}" for name, version in found["packages"].items()))
         _line("Hardware", ", ".join([f"{found['cpus']} CPU cores", *(gpus or ["no CUDA GPU"])]))
-        if found["c_kernel"] is not None and not gpus:
-            _line("C kernel", "built" if found["c_kernel"] else "not used. It needs gcc, and AVX2 without AVX-512")
         _line("vLLM", shlex.join(found["vllm_command"] or ()) or "not found. ENVHUB_VLLM_COMMAND may name its venv")
         if found["home"]:
             _line("Home", f"{found['home']} ({_size(found['free_bytes'])} free)")

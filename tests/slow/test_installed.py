@@ -48,7 +48,6 @@ def test_an_install_outside_the_checkout_trains(source, tmp_path):
     code = "import envhub, envhub_trainer, inspect; env = envhub.make('tic-tac-toe')\n"
     code += "print(envhub_trainer.__file__, inspect.getfile(type(env)))"
     assert [Path(file).is_relative_to(packages) for file in run(python, "-c", code, cwd=tmp_path).split()] == [True] * 2
-    assert (packages / "envhub_trainer/model/cpu/product.c").is_file()
     out = run(tmp_path / "venv/bin/envhub", "train", "tic-tac-toe", "--steps", 2, "-n", 8, "--json", cwd=tmp_path)
     result = json.loads(out)
     assert result["steps"] == 2 and result["logprob_gap"] < 1e-3

@@ -76,9 +76,8 @@ def _training(found: dict[str, Any]) -> None:
     require_training()
 
     from envhub_trainer.backends.planning import visible_gpus
-    from envhub_trainer.model.cpu.product import kernel
 
-    found["c_kernel"] = kernel() is not None
+    found["c_kernel"] = False  # There is none. Programs may still read the key.
     found["gpus"] = list(map(asdict, visible_gpus()))
     found |= preview(TrainConfig())
     if not found["gpus"] and shutil.which("nvidia-smi"):

@@ -1,6 +1,6 @@
 """The interface to the model that a run trains, wherever it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -20,6 +20,9 @@ class Backend(Protocol):
 
     def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> Policy:
         """Return the published weights as a policy. Episodes of one `lane` share a server's prefix cache."""
+
+    def counting_episodes(self) -> AbstractContextManager[Callable[[int], None]]:
+        """Give a function that is told how many episodes begin, or end if negative, for sampling in lockstep."""
 
     def set_optimizer(self, config: OptimizerConfig) -> None:
         """Choose how the next steps are applied. Call it before a step's `forward_backward`."""

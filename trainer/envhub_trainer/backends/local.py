@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from envhub_trainer.model.lora_targets import saved_targets
 from envhub_trainer.model.network import Network
 from envhub_trainer.sampling.agreement import require_small_gap
 from envhub_trainer.sampling.local import LocalSampler
+from envhub_trainer.sampling.lockstep import Lockstep
 from envhub_trainer.sampling.policy import ModelPolicy
 from envhub_trainer.sampling.sampler import FLOAT32_GAP, HALF_PRECISION_GAP, Request
 from envhub_trainer.sampling.vllm.alternation import Alternation
@@ -47,10 +48,15 @@ class LocalBackend:
     facts: dict[str, Any] = field(default_factory=dict)
     version: int = 0
     """The step whose weights the learner holds."""
+    lockstep: Lockstep | None = None
 
     def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> ModelPolicy:
         context, constrain = self.config.max_context, isinstance(self.config, RunConfig) and self.config.constrain
-        return ModelPolicy(self.renderer, self.sampler, temperature, max_tokens, context, lane, constrain)
+        sampler = self.lockstep or self.sampler
+        return ModelPolicy(self.renderer, sampler, temperature, max_tokens, context, lane, constrain)
+
+    def counting_episodes(self) -> AbstractContextManager[Callable[[int], None]]:
+        return self.lockstep.counting() if self.lockstep else nullcontext(lambda change: None)
 
     def set_optimizer(self, config: OptimizerConfig) -> None:
         self.learner.set_optimizer(config)
@@ -147,6 +153,7 @@ def load_backend(
                 ) from error
         learner = Learner(network, plan.token_budget, from_base, processes, renderer.codec.grammars)
         sampler: LocalSampler | VllmSampler
+        lockstep = None
         if servers:
             alternation = Alternation(servers[0], network) if plan.placement.alternate else None
             probe, quantized = renderer.codec.encode(PROBE_TEXT), bool(config.quantize)
@@ -163,9 +170,13 @@ def load_backend(
             sampler = LocalSampler(network, renderer.codec.decode)
             if config.quantize:  # Its kernels round differently for one token and for many.
                 sampler.gap_limit = HALF_PRECISION_GAP
+            # A GPU does not repeat itself in any case, and nor does a run whose steps overlap.
+            if isinstance(config, RunConfig) and plan.device == "cpu" and plan.dtype != "float32" and not plan.max_lag:
+                lockstep = Lockstep(sampler, config.concurrency)
         stack.callback(sampler.close)
+        facts = {"trained_in": plan.dtype}
         yield LocalBackend(
-            config, plan.model, plan.max_lag, renderer, learner, sampler, checkpoints, {"trained_in": plan.dtype}
+            config, plan.model, plan.max_lag, renderer, learner, sampler, checkpoints, facts, lockstep=lockstep
         )
 
 

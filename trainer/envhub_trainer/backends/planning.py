@@ -7,7 +7,7 @@ import torch
 
 from envhub.errors import InputError
 from envhub_trainer.backends.vllm_servers import max_model_len
-from envhub_trainer.config import ModelConfig, SamplingConfig, TrainConfig, model_name
+from envhub_trainer.config import ModelConfig, RunConfig, SamplingConfig, TrainConfig, model_name
 from envhub_trainer.hardware import devices
 from envhub_trainer.hardware.launch import processes
 from envhub_trainer.hardware.memory import Shape, learner_bytes
@@ -20,6 +20,8 @@ _FIRST_PROMPT_TOKENS, _OBSERVATION_TOKENS = 2048, 768
 _FEWEST_TOKENS = 512
 _VLLM_CAPABILITY = (7, 5)
 _MOST_LORAS = 4
+_NARROWEST_MIXED = 256
+"""A narrower model spends too little of its time on products to gain from 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def make_plan(
     if config.device == "auto" and not on_gpu:
         plan = _noting(plan, devices.why_no_gpu())
     shape = Shape.of(skeleton(plan.model))
+    if _mixes_on_cpu(config, device, shape, began_in):
+        plan = replace(plan, dtype="mixed")
     _require_room(plan, config, shape)
     if not isinstance(config, SamplingConfig):
         return plan
@@ -82,6 +86,15 @@ def make_plan(
     resident = on_gpu and bool(plan.placement.slots) and not plan.placement.alternate
     lag = 0 if plan.placement.alternate else int(resident) if config.max_lag is None else config.max_lag
     return replace(plan, max_lag=lag, vllm_loras=min(lag + 1, _MOST_LORAS))
+
+
+def _mixes_on_cpu(config: ModelConfig, device: torch.device, shape: Shape, began_in: str | None) -> bool:
+    """Tell whether `auto` means mixed here. A server stays in float32, where a reply does not depend on its batch."""
+    if config.dtype != "auto" or device.type != "cpu" or not isinstance(config, RunConfig):
+        return False
+    if config.quantize or getattr(config, "natural_step", 0) or (config.resume and began_in != "mixed"):
+        return False
+    return shape.width >= _NARROWEST_MIXED and devices.cpu_has_bfloat16()
 
 
 def _noting(plan: Plan, note: str | None) -> Plan:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,6 +65,9 @@ class RemoteBackend:
             return call
 
         return with_tokens
+
+    def counting_episodes(self) -> AbstractContextManager[Callable[[int], None]]:
+        return nullcontext(lambda change: None)
 
     def set_optimizer(self, config: OptimizerConfig) -> None:
         self._settings, self._episodes = config.model_dump(), []

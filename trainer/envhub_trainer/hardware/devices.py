@@ -84,11 +84,18 @@ def weight_dtype(precision: str) -> str:
 
 @cache
 def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Tell whether oneDNN has products in this 16-bit type on this CPU."""
+    """Tell whether oneDNN has products in this type on this CPU. It may imitate 16 bits, at float32's speed."""
     if not torch.backends.mkldnn.is_available():
         return False
+    if dtype == torch.float32:
+        return torch.backends.cpu.get_cpu_capability().startswith("AVX")
     mkldnn = torch.ops.mkldnn
     return bool(mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported())
+
+
+def cpu_has_bfloat16() -> bool:
+    """Tell whether this CPU has instructions for bfloat16 products: AVX-512 BF16, which comes with AMX too."""
+    return cpu_multiplies(torch.bfloat16) and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def free_memory(device: torch.device) -> int | None:

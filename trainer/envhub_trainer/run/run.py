@@ -180,9 +180,17 @@ class Run(Generic[Config]):
         config = self.config
         episodes = held_out_plan(self.env, config.split, config.eval_tasks)
         policy = partial(backend.policy, config.eval_temperature, config.max_tokens)
-        with self.progress.activity(f"evaluating on {config.split}", len(episodes)) as advance:
-            plan = [(policy(lane), episode) for lane, episode in enumerate(episodes)]
-            trajectories = self.pool.run(plan, lambda _: advance())
+        with (
+            self.progress.activity(f"evaluating on {config.split}", len(episodes)) as advance,
+            backend.counting_episodes() as count_episodes,
+        ):
+
+            def on_episode(_: Trajectory) -> None:
+                count_episodes(-1)
+                advance()
+
+            count_episodes(len(episodes))
+            trajectories = self.pool.run([(policy(lane), episode) for lane, episode in enumerate(episodes)], on_episode)
         self.require_usable(trajectories)
         summary = summary_of(self.env, trajectories)
         self.progress.held_out(step, labelled(config.split, self.env.labels), summary)

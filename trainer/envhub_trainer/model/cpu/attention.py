@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from envhub_trainer.model.cpu.product import SAME_FROM_ROWS
 from envhub_trainer.model.layout import Block, Layout
 
 
@@ -36,9 +37,12 @@ class TreeAttention:
         queries, out = heads.by_head(queries).contiguous(), heads.by_head(out)
         for block in self._layout.blocks:
             keys, values = heads.split(_seen_by(block, pairs))
-            own, mask = queries[None, :, block.queries].flatten(2, 3), self._mask(heads, block)
-            mixed = scaled_dot_product_attention(own, keys[None], values[None], mask, scale=heads.scale)
-            out[:, block.queries] = mixed[0].unflatten(1, (-1, heads.group))
+            own, mask = queries[:, block.queries].flatten(1, 2), self._mask(heads, block)
+            if len(mask) < SAME_FROM_ROWS:
+                mixed = torch.baddbmm(mask, own, keys.mT, alpha=heads.scale).softmax(-1) @ values
+            else:
+                mixed = scaled_dot_product_attention(own[None], keys[None], values[None], mask, scale=heads.scale)[0]
+            out[:, block.queries] = mixed.unflatten(1, (-1, heads.group))
 
     def backward(self, heads: Heads, projected: Tensor, mixed: Tensor, gradient: Tensor) -> Tensor:
         """`projected` has the queries, keys and values side by side, and so has the result."""

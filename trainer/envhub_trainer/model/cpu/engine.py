@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from envhub_trainer.model.cpu.attention import TreeAttention
+from envhub_trainer.model.cpu.head import Head
 from envhub_trainer.model.cpu.layer import Layer, Rotation
-from envhub_trainer.model.cpu.product import product
 from envhub_trainer.model.cpu.projection import MergedProjection, MixedProjection
 from envhub_trainer.model.engine import Engine
 from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
-from envhub_trainer.model.precision import is_mixed
+from envhub_trainer.model.precision import is_mixed, product_dtype
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _LARGEST_COPY = 2 << 30
@@ -31,7 +31,11 @@ def can_fuse(base: Any) -> bool:
     if is_mixed(base):  # A 4-bit base is not among the floating-point types.
         return all(weight.is_cpu and weight.is_floating_point() for weight in weights)
     plain = all(weight.dtype == torch.float32 and weight.device.type == "cpu" for weight in weights)
-    return plain and sum(weight.nbytes for weight in weights) <= _LARGEST_COPY
+    return plain and _fits_twice(base)
+
+
+def _fits_twice(base: Any) -> bool:
+    return bool(sum(weight.nbytes for weight in base.base_model.layers.parameters()) <= _LARGEST_COPY)
 
 
 class CpuEngine(Engine):
@@ -40,7 +44,8 @@ class CpuEngine(Engine):
         super().__init__(base)
         self._last_inputs: list[Tensor] | None = None
         self._model = base.base_model
-        projection = MixedProjection if is_mixed(base) else MergedProjection
+        projection = partial(MixedProjection, pack=_fits_twice(base)) if is_mixed(base) else MergedProjection
+        self._head = Head(base.get_output_embeddings().weight, product_dtype(base), pack=_fits_twice(base))
         self._layers = [Layer(module, projection) for module in self._model.layers]
         self._projections = [part for layer in self._layers for part in layer.projections]
         self._merging = threading.Lock()
@@ -78,9 +83,9 @@ class CpuEngine(Engine):
 
     def head(self, hidden: Tensor) -> Tensor:
         head = self._base.get_output_embeddings()
-        if torch.is_grad_enabled() or head.bias is not None:
+        if type(head) is not torch.nn.Linear or head.bias is not None:  # A saved adapter may wrap it.
             return super().head(hidden)
-        logits = product(hidden, head.weight, hidden.new_empty((len(hidden), len(head.weight))))
+        logits = self._head(hidden)
         return self._on_head.added_to(logits, hidden) if self._on_head else logits
 
     @contextmanager

@@ -29,7 +29,7 @@ class Rotation:
 class Layer:
     """All that the backward pass needs of a node is one row of activations, in the parts that `_widths` has."""
 
-    def __init__(self, module: Any, projection: type[Projection]) -> None:
+    def __init__(self, module: Any, projection: Callable[[list[Any]], Projection]) -> None:
         attention, mlp = module.self_attn, module.mlp
         self._qkv = projection([attention.q_proj, attention.k_proj, attention.v_proj])
         self._output = projection([attention.o_proj])
@@ -84,25 +84,25 @@ class Layer:
         """The gradient of the state before, which the first layer has no use for, and those of the LoRAs' factors."""
         projected, unnormed, before, mixed, middle, gate_up = activations.split(self._widths, dim=1)
         (gate, up), of_gate_up = gate_up.chunk(2, dim=1), gradient.new_empty(gate_up.shape)
-        (of_gate, of_up), opened, of_product = of_gate_up.chunk(2, dim=1), silu(gate), self._down.to_inputs(gradient)
+        (of_gate, of_up), opened = of_gate_up.chunk(2, dim=1), silu(gate)
+        of_product, of_down = self._down.backward(opened * up, gradient)
         torch.mul(of_product, opened, out=of_up)
         torch.ops.aten.silu_backward.grad_input(of_product.mul_(up), gate, grad_input=of_gate)
-        of_down = self._down.to_factors(opened.mul_(up), gradient)
 
         norm = _Norm(middle, self._second_norm, self._epsilon)
-        of_mlp = self._gate_up.to_factors(norm.output(), of_gate_up)
-        gradient = norm.backward(self._gate_up.to_inputs(of_gate_up)).add_(gradient)
+        of_normed, of_mlp = self._gate_up.backward(norm.output(), of_gate_up)
+        gradient = norm.backward(of_normed).add_(gradient)
 
-        of_output = self._output.to_factors(mixed, gradient)
-        of_projected = attention.backward(self._heads, projected, mixed, self._output.to_inputs(gradient))
+        of_mixed, of_output = self._output.backward(mixed, gradient)
+        of_projected = attention.backward(self._heads, projected, mixed, of_mixed)
         rotation.turn(of_turned := self._by_head(of_projected), -1)
         if self._head_norm is not None:
             of_turned.copy_(_Norm(self._by_head(unnormed), self._head_norm, self._epsilon).backward(of_turned))
 
         norm = _Norm(before, self._first_norm, self._epsilon)
-        of_qkv = self._qkv.to_factors(norm.output(), of_projected)
+        of_normed, of_qkv = self._qkv.backward(norm.output(), of_projected, to_inputs=not is_first)
         if not is_first:
-            gradient = norm.backward(self._qkv.to_inputs(of_projected)).add_(gradient)
+            gradient = norm.backward(of_normed).add_(gradient)
         return gradient, [*of_qkv, *of_output, *of_mlp, *of_down]
 
     def _by_head(self, projected: Tensor) -> Tensor:

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from envhub_trainer.model.cpu.product import product
+from envhub_trainer.hardware.devices import cpu_multiplies
+from envhub_trainer.model.cpu.product import SAME_FROM_ROWS, Matrix
 from envhub_trainer.model.guest_lora import factors_of
 from envhub_trainer.model.precision import half_product
 
@@ -33,8 +36,8 @@ class Projection(ABC):
         """Fill `out` with the layers' outputs side by side, plus `residual`."""
 
     @abstractmethod
-    def to_inputs(self, gradient: Tensor) -> Tensor:
-        """Return the gradient of the inputs."""
+    def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
+        """Return the gradients of the inputs and of `factors`. Without `to_inputs`, the first is of no use."""
 
     def halve_base(self) -> None:
         """Hold the layers' own weights in bfloat16, where that loses nothing."""
@@ -42,67 +45,81 @@ class Projection(ABC):
             if weight.dtype == torch.float32 and torch.equal((half := weight.bfloat16()).float(), weight):
                 weight.data = half
 
-    def to_factors(self, inputs: Tensor, gradient: Tensor) -> list[Tensor]:
-        """Return the gradients of `factors`."""
+    def _filled(self, out: Tensor, product: Tensor, residual: Tensor | None) -> Tensor:
+        out.copy_(product)
+        for term in (self._bias, residual):
+            if term is not None:
+                out.add_(term)
+        return out
+
+    def _to_factors(self, inputs: Tensor, gradient: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the gradients of the LoRAs' narrow middles and of `factors`. It multiplies in the gradient's type."""
+        downs, inputs = torch.cat([lora.down for lora in self._loras]).to(gradient), inputs.to(gradient)
         pairs = list(zip(self._loras, gradient.split(self.widths, dim=1), strict=True))
-        lowered = (inputs @ torch.cat([lora.down for lora in self._loras]).T).chunk(len(pairs), dim=1)
-        of_downs = (torch.cat([part @ lora.up for lora, part in pairs], dim=1).T @ inputs).chunk(len(pairs))
+        middles = (inputs @ downs.T).chunk(len(pairs), dim=1)
+        of_middles = torch.cat([part @ (lora.up * lora.scale).to(part) for lora, part in pairs], dim=1)
+        of_downs = (of_middles.T @ inputs).float().chunk(len(pairs))
         gradients = []
-        for (lora, part), low, of_down in zip(pairs, lowered, of_downs, strict=True):
-            gradients += [of_down * lora.scale, (low.T @ part).T * lora.scale]
-        return gradients
+        for (lora, part), middle, of_down in zip(pairs, middles, of_downs, strict=True):
+            gradients += [of_down, (middle.T @ part).T.float() * lora.scale]
+        return of_middles, gradients
 
 
 class MergedProjection(Projection):
     """In float32, the LoRAs are added into a copy of the weights, and then cost nothing."""
 
-    def __init__(self, modules: Sequence[Any]) -> None:
-        super().__init__(modules)
-        self._weight = torch.empty(sum(self.widths), self._bases[0].in_features)
-
     def follow_lora(self, is_on: bool) -> None:
-        for index, part in enumerate(self._weight.split(self.widths)):
-            part.copy_(self._bases[index].weight)
-            if is_on and self._loras:
-                lora = self._loras[index]
-                part.addmm_(lora.up, lora.down, alpha=lora.scale)
+        self._active = self._loras if is_on else []
+        self._matrix = Matrix(self._merged())
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
-        product(inputs, self._weight, out, residual)
-        return out if self._bias is None else out.add_(self._bias)
+        return self._filled(out, self._matrix(inputs), residual)
 
-    def to_inputs(self, gradient: Tensor) -> Tensor:
-        return gradient @ self._weight
+    def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
+        # Merging again takes as long as some twenty tokens do, and saves keeping a copy in this product's layout.
+        return gradient @ self._merged() if to_inputs else gradient, self._to_factors(inputs, gradient)[1]
+
+    def _merged(self) -> Tensor:
+        weight = torch.empty(sum(self.widths), self._bases[0].in_features)
+        for part, base, lora in zip_longest(weight.split(self.widths), self._bases, self._active):
+            part.copy_(base.weight)
+            if lora:
+                part.addmm_(lora.up, lora.down, alpha=lora.scale)
+        return weight
 
 
 class MixedProjection(Projection):
-    """Adding the LoRAs into 16-bit weights would round a small update away, so they run beside them, in float32."""
+    """Adding the LoRAs into 16-bit weights would round a small update away, so they run beside them, in float32.
 
-    def __init__(self, modules: Sequence[Any]) -> None:
+    Rounding a gradient loses no update, so in bfloat16 the backward pass multiplies by them in 16 bits as well.
+    """
+
+    def __init__(self, modules: Sequence[Any], pack: bool) -> None:
         super().__init__(modules)
         self._weight = torch.cat([base.weight for base in self._bases])
         for base, part in zip(self._bases, self._weight.split(self.widths), strict=True):
             base.weight.data = part
-        self._lora: tuple[Tensor, Tensor] | None = None
+        is_native = self._weight.dtype == torch.bfloat16 and cpu_multiplies(torch.bfloat16)
+        self._matrix = Matrix(self._weight, pack) if is_native else None
 
     def follow_lora(self, is_on: bool) -> None:
-        self._lora = None
-        if is_on and self._loras:
-            up = torch.block_diag(*(lora.up * lora.scale for lora in self._loras))  # type: ignore[no-untyped-call, unused-ignore]
-            self._lora = torch.cat([lora.down for lora in self._loras]), up
+        self._ups = [(lora.up * lora.scale).T.contiguous() for lora in self._loras if is_on]
+        self._down = torch.cat([lora.down for lora in self._loras]) if self._ups else None
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
-        frozen = half_product(inputs, self._weight.T)
-        if self._lora:
-            down, up = self._lora
-            frozen.addmm_(inputs @ down.T, up.T)
-        if self._bias is not None:
-            frozen.add_(self._bias)
-        return out.copy_(frozen) if residual is None else torch.add(frozen, residual, out=out)
+        self._filled(out, self._matrix(inputs) if self._matrix else half_product(inputs, self._weight.T), residual)
+        if self._down is None:
+            return out
+        missing = max(0, SAME_FROM_ROWS - len(inputs))
+        middles = ((pad(inputs, (0, 0, 0, missing)) if missing else inputs) @ self._down.T).chunk(len(self._ups), dim=1)
+        for part, middle, up in zip(out.split(self.widths, dim=1), middles, self._ups, strict=True):
+            part.add_((middle @ up)[:-missing]) if missing else part.addmm_(middle, up)
+        return out
 
-    def to_inputs(self, gradient: Tensor) -> Tensor:
+    def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
+        gradient = gradient.bfloat16() if self._matrix else gradient
+        of_middles, of_factors = self._to_factors(inputs, gradient)
+        if not to_inputs:
+            return gradient, of_factors
         result = half_product(gradient, self._weight)
-        if self._lora:
-            down, up = self._lora
-            result.addmm_(gradient @ up, down)
-        return result
+        return result if self._down is None else result.addmm_(of_middles.float(), self._down), of_factors

@@ -1,0 +1,106 @@
+import random
+import threading
+import time
+
+import pytest
+import torch
+
+import envhub
+import tiny
+from envhub_trainer import TrainConfig
+from envhub_trainer.backends.planning import make_plan
+from envhub_trainer.config import ModelConfig, SftConfig
+from envhub_trainer.hardware import devices
+from envhub_trainer.sampling import lockstep
+from envhub_trainer.sampling.local import LocalSampler
+from stored_runs import recorded, weights
+from toy_envs import Vowels
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    tiny.model("llama", **tiny.WIDE).save_pretrained(folder)
+    tiny.tokenizer("smollm2").save_pretrained(folder)
+    return str(folder)
+
+
+class Jittery(Vowels):
+    """It takes its time, never twice alike. Half of its tasks give no signal, so that spare groups are drawn."""
+
+    def start(self, task):
+        time.sleep(random.SystemRandom().random() / 30)
+        self.pays = self.np_random.random() < 0.5
+        return f"Go {self.np_random.integers(1000)}"
+
+    def respond(self, message):
+        time.sleep(random.SystemRandom().random() / 30)
+        reward = sum(map(ord, message.text)) % 7 / 21 * self.pays
+        return envhub.Step("More", rewards={"sum": reward}, done=self.turns == 3 or "a" < message.text[:1] < "z")
+
+
+@pytest.fixture
+def waves(monkeypatch):
+    seen, submit = [], LocalSampler.submit
+
+    def noting(self, requests):
+        seen.append([(request.prompt, request.seed) for request in requests])
+        return submit(self, requests)
+
+    monkeypatch.setattr(LocalSampler, "submit", noting)
+    return seen
+
+
+def test_in_mixed_a_resumed_run_has_an_unbroken_runs_waves_and_its_weights_to_the_bit(quick, wide_model, waves):
+    same = {"model": wide_model, "dtype": "mixed", "max_tokens": 4, "group_size": 4, "learning_rate": 1e-3}
+    unbroken = quick(Jittery, steps=3, **same)
+    expected = [wave for wave in waves if len(wave) > 4]  # Those of the steps.
+    waves.clear()
+    quick(Jittery, steps=1, run="broken", **same)
+    resumed = quick(Jittery, steps=3, run="broken", resume=True, **same)
+    assert any(len(episodes) > 8 for episodes in [recorded(unbroken.run, step)[1] for step in (1, 2, 3)])
+    assert [wave for wave in waves if len(wave) > 4] == expected and len(expected) > 3
+    assert torch.equal(weights(resumed), weights(unbroken)) and resumed.after == unbroken.after
+
+
+def test_a_wave_goes_without_an_environment_that_keeps_it_waiting(quick, monkeypatch):
+    monkeypatch.setattr(lockstep, "PATIENCE_SECONDS", 0.05)
+    first, other_ended = threading.Lock(), threading.Event()
+
+    class Waiting(Vowels):
+        def respond(self, message):
+            if first.acquire(blocking=False):
+                assert other_ended.wait(30)
+            if self.turns == 2:
+                other_ended.set()
+            return super().respond(message)
+
+    assert quick(Waiting, dtype="mixed", steps=0).before.errors == 0
+
+
+def test_with_less_concurrency_than_episodes_no_wave_waits_for_those_in_the_queue(quick, monkeypatch, waves):
+    monkeypatch.setattr(lockstep, "PATIENCE_SECONDS", 1e4)
+    assert quick(dtype="mixed", steps=1, concurrency=3).steps == 1 and max(map(len, waves)) == 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "began_in", "expected"),
+    [
+        (TrainConfig, {}, None, "mixed"),
+        (SftConfig, {}, None, "mixed"),
+        (ModelConfig, {}, None, "float32"),
+        (TrainConfig, {"natural_step": 0.1}, None, "float32"),
+        (TrainConfig, {"dtype": "float32"}, None, "float32"),
+        (TrainConfig, {"resume": True}, "mixed", "mixed"),
+        (TrainConfig, {"resume": True}, "float32", "float32"),
+        (TrainConfig, {"resume": True}, None, "float32"),
+    ],
+)
+def test_auto_means_mixed_for_a_new_run_on_a_cpu_with_bfloat16(
+    kind, settings, began_in, expected, wide_model, tiny_model, monkeypatch
+):
+    def dtype(model, has_bfloat16):
+        monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_bfloat16)
+        return make_plan(kind(model=model, **settings), began_in=began_in).dtype
+
+    assert [dtype(wide_model, True), dtype(wide_model, False), dtype(tiny_model, True)] == [expected, *["float32"] * 2]
