@@ -22,7 +22,7 @@ SETTINGS = {
 }
 FLAGS = (
     "--host 127.0.0.1 --dtype float32 --max-model-len 2048 --enable-lora --max-lora-rank 16 --enforce-eager "
-    "--generation-config vllm --logprobs-mode processed_logprobs"
+    "--generation-config vllm --logprobs-mode processed_logprobs --structured-outputs-config.backend guidance"
 )
 
 
