@@ -26,6 +26,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.add_middleware(Guard, keys=keys, refuse=counted)
     for router in (chat(service), routes.jobs(service), routes.models(service)):
         app.include_router(router, prefix="/v1", responses={"4XX": {"model": routes.Error}})
+    app.include_router(service.tinker, prefix="/api/v1", responses={"4XX": {"model": routes.Error}})
 
     async def refuse(request: Request, error: Exception) -> Response:
         return counted(_as_refusal(request, error), request.scope["path"])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastapi import APIRouter
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from envhub.errors import InputError
@@ -27,6 +28,7 @@ from envhub_trainer.server.database import Database
 from envhub_trainer.server.jobs import Jobs
 from envhub_trainer.server.models import Models
 from envhub_trainer.server.shared_model import SharedModel
+from envhub_trainer.server.tinker.start import tinker_api
 from envhub_trainer.server.worker import JobWorker
 
 _FIXED = ("model", "lora_rank", "lora_alpha", "template")
@@ -61,6 +63,7 @@ class Service:
     transcripts: Transcripts
     metrics: Metrics
     is_healthy: Callable[[], bool]
+    tinker: APIRouter
 
 
 @contextmanager
@@ -91,6 +94,7 @@ def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service
         (thread := threading.Thread(target=worker.run, name="envhub-worker", daemon=True)).start()
         for undo in (thread.join, jobs.arrived.set, worker.stopping.set):
             stack.callback(undo)
+        tinker = stack.enter_context(tinker_api(config, folder, backend, shared_model, models, metrics.sampled.inc))
         yield Service(
             config,
             folder,
@@ -100,6 +104,7 @@ def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service
             transcripts,
             metrics,
             thread.is_alive,
+            tinker,
         )
 
 

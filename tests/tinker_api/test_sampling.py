@@ -1,0 +1,85 @@
+import pytest
+import tinker
+from tinker import ModelInput, SamplingParams
+
+from tinker_clients import ANN, plain_logprobs, supervised
+
+IDS = [11, 12, 13, 14]
+PROMPT = ModelInput.from_ints(IDS)
+
+
+def base_sampler(user):
+    return user.service.create_sampling_client(base_model=user.model).result()
+
+
+def draw(sampler, **params):
+    return sampler.sample(PROMPT, 1, SamplingParams(**{"max_tokens": 6, "seed": 0} | params)).result().sequences[0]
+
+
+def test_a_sampling_client_keeps_its_weights_and_gives_their_logprobs(ann):
+    plain = ann.in_peft(client := ann.trained(rank=3))
+    sampler = client.save_weights_and_get_sampling_client().result()
+    client.forward_backward([supervised(IDS)], "cross_entropy")
+    client.optim_step(tinker.AdamParams(learning_rate=0.1)).result()
+    result = sampler.sample(PROMPT, 3, SamplingParams(max_tokens=5, seed=1), include_prompt_logprobs=True).result()
+    assert len({tuple(reply.tokens) for reply in result.sequences}) == 3 and result.prompt_logprobs[0] is None
+    for reply in result.sequences:
+        expected = plain_logprobs(plain, supervised(IDS + reply.tokens)).tolist()
+        assert result.prompt_logprobs[1:] + reply.logprobs == pytest.approx(expected, abs=1e-4)
+    assert sampler.compute_logprobs(PROMPT, 1).result() == [None] * 3 + [pytest.approx(expected[2], abs=1e-4)]
+    with plain.disable_adapter():
+        of_base = plain_logprobs(plain, supervised(IDS)).tolist()
+    assert base_sampler(ann).compute_logprobs(PROMPT).result()[1:] == pytest.approx(of_base, abs=1e-4)
+    assert of_base != pytest.approx(expected[:3], abs=0.01)
+
+
+def test_the_servers_own_models_are_untouched_by_tinkers(ann):
+    def chat():
+        messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Go"}]
+        request = {"model": "own", "messages": messages, "max_tokens": 3, "seed": 0}
+        reply = ann.http.post(f"{ann.url}/v1/chat/completions", json=request | {"logprobs": True}, headers=key)
+        return [token["logprob"] for token in reply.json()["choices"][0]["logprobs"]["content"]]
+
+    key = {"authorization": f"Bearer {ANN}"}
+    ann.http.post(f"{ann.url}/v1/models", json={"name": "own"}, headers=key)
+    before = chat()
+    ann.trained(rank=32)
+    assert chat() == pytest.approx(before, abs=1e-5)
+
+
+def test_a_reply_ends_at_a_stop_or_a_limit(ann):
+    whole = draw(sampler := base_sampler(ann))
+    assert (len(whole.tokens), whole.stop_reason) == (6, "length")
+    stopped = draw(sampler, stop=[whole.tokens[2]])
+    assert (stopped.tokens, stopped.stop_reason) == (whole.tokens[:3], "stop")
+    assert len(draw(sampler, stop=[], max_tokens=1000).tokens) == 64 - len(IDS)
+
+
+def test_a_truncated_draw_is_honoured_and_has_no_logprobs_to_train_on(ann):
+    truncated = draw(sampler := base_sampler(ann), top_k=1)
+    assert truncated.tokens == draw(sampler, temperature=0).tokens and truncated.logprobs is None
+
+
+def test_an_inflight_client_follows_later_saves(ann):
+    client = ann.new()
+    first = client.save_weights_and_get_sampling_client(kind="inflight").result()
+    before = first.compute_logprobs(PROMPT).result()
+    client.forward_backward([supervised(IDS)], "cross_entropy")
+    client.optim_step(tinker.AdamParams(learning_rate=0.01))
+    second = client.save_weights_and_get_sampling_client(kind="inflight").result()
+    assert first.compute_logprobs(PROMPT).result() == second.compute_logprobs(PROMPT).result() != before
+
+
+def test_what_cannot_be_sampled_is_refused_by_name(ann):
+    sampler, usual = base_sampler(ann), {"prompt": PROMPT, "num_samples": 1, "sampling_params": SamplingParams()}
+    for change, cause in [
+        ({"topk_prompt_logprobs": 5}, "topk_prompt_logprobs"),
+        ({"num_samples": 17}, "from 1 to 16"),
+        ({"prompt": ModelInput.from_ints([288])}, "vocabulary"),
+        ({"prompt": ModelInput.from_ints([1] * 64)}, "context length is 64"),
+        ({"prompt": ModelInput.empty()}, "no tokens"),
+        ({"sampling_params": SamplingParams(temperature=-1)}, "temperature"),
+        ({"sampling_params": SamplingParams(stop="")}, "stop takes"),
+    ]:
+        with pytest.raises(tinker.BadRequestError, match=cause):
+            sampler.sample(**usual | change).result()

@@ -1,0 +1,1 @@
+"""Tinker's API, translated onto the server's learner and sampler."""
