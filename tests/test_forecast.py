@@ -108,6 +108,19 @@ def test_a_leap_before_the_second_check_is_not_taken_for_the_ceiling(cli, run):
     assert "the fit starts there" in out and "The ceiling is 0.80" in out and "about step 6," in out
 
 
+def test_the_fit_starts_at_the_warm_start_however_little_that_gained(cli):
+    with Store() as store:
+        log = RunLog(store, "warm")
+        log.begin("toy", None, "model", {"steps": 20, "split": "val", "max_reward": 1.0}, 0)
+        log.add_held_out(0, Summary(0.3, {}, {}, 100, 0, 0), ())
+        for step, (_, reward) in enumerate(points(400, 20, 0.002, start=0.5, ceiling=0.8), 1):
+            log.add_step(step, {"seconds": 10.0} if step > 1 else {"seconds": 500.0, "warm_start": 9}, ())
+            log.add_held_out(step, Summary(reward, {}, {}, 100, 0, 0), ())
+    out = cli("forecast", "warm")[1]
+    assert "Step 1 was the warm start, so the fit starts there" in out and "The ceiling is 0.80" in out
+    assert "warm start" not in cli("forecast", "warm", "--from", 3)[1] + cli("forecast", "warm", "--until", 0)[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["knwon"], "known"), (["known", "--target", "nan"], "finite"), (["known", "--from", 9, "--until", 3], "No step")],

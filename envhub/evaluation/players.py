@@ -1,6 +1,8 @@
 """From what a user writes after --model to a policy that can play."""
 
 import json
+import logging
+import shlex
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -24,11 +26,13 @@ from envhub.sdk.awaiting import resolve
 from envhub.sdk.messages import Message, Observation, as_action
 from envhub.sdk.trajectory import Call, Usage
 from envhub.store.database import Store
-from envhub.store.runs import find_checkpoint
+from envhub.store.runs import RunInfo, find_checkpoint
 from envhub.store.trajectories import dump_message
 from envhub.validation import plain_url
 
 ModelLike: TypeAlias = str | Path | Callable[[Observation], Any]
+
+log = logging.getLogger(__name__)
 
 _LOCAL_MAX_TOKENS = 1024
 
@@ -86,6 +90,8 @@ def _checkpoint(reference: str, env: Environment, settings: EvalSettings, store:
     defaults, context = dict(run.config), run.config.get("max_context")
     if run.env != env.name:  # A limit made for another task would cut its replies, and pass for forgetting.
         defaults["max_tokens"] = max(defaults["max_tokens"], env.recommended.get("max_tokens", _LOCAL_MAX_TOKENS))
+    else:
+        _warn_of_other_settings(run, env, settings)
     aids = aids_of(reference, folder, settings, store)
     player = Player(
         name=f"run:{run.name}@{step}",
@@ -96,6 +102,16 @@ def _checkpoint(reference: str, env: Environment, settings: EvalSettings, store:
         sampling=_sampling(settings, defaults) | ({"max_context": context} if context else {}) | aids,
     )
     return ResolvedPlayer(player, adapter=folder)
+
+
+def _warn_of_other_settings(run: RunInfo, env: Environment, settings: EvalSettings) -> None:
+    """Training may take settings that the environment recommends, and an evaluation takes its defaults."""
+    trained = run.config.get("env", {})
+    advised = (key for key in env.recommended.get("env", {}) if key in trained and key not in settings.env)
+    if other := [key for key in advised if trained[key] != env.settings.get(key)]:
+        values = (trained[key] if isinstance(trained[key], str) else json.dumps(trained[key]) for key in other)
+        flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in zip(other, values, strict=True))
+        log.warning("The run %s trained at other settings than this test has. For those, give %s", run.name, flags)
 
 
 def _local(name: str, env: Environment, settings: EvalSettings, store: Store) -> ResolvedPlayer:

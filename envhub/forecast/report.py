@@ -35,11 +35,15 @@ class Forecast:
     """The first check was left out, because the reward made most of its rise before the second."""
     asked: float | None = None
     """The target reward, if the user gave one."""
+    warm_start: int | None = None
+    """The step that imitated the expert, if the checks before it were left out."""
 
     def sentences(self) -> list[str]:
-        if not self.leapt:
-            return self._findings()
-        return [f"Most of the rise came by step {self.checks[0].step}, so the fit starts there.", *self._findings()]
+        if self.leapt:
+            return [f"Most of the rise came by step {self.checks[0].step}, so the fit starts there.", *self._findings()]
+        if self.warm_start:
+            return [f"Step {self.warm_start} was the warm start, so the fit starts there.", *self._findings()]
+        return self._findings()
 
     def _step_at(self, seconds: float) -> float:
         """Ahead of the run, at its latest pace."""
@@ -97,12 +101,17 @@ def forecast(store: Store, name: str, target: float | None = None, first: int = 
     scored = {step: one.reward for step, one in held_out.items() if step in spent}
     checks = [Check(step, spent[step], reward) for step, reward in scored.items() if reward is not None]
     used = [one for one in checks if first <= one.step and (last is None or one.step <= last)]
+    warm_start = log.warm_start_step()
+    if warm_start and any(one.step < warm_start for one in used) and any(one.step >= warm_start for one in used):
+        used = [one for one in used if one.step >= warm_start]  # Imitation's gain says nothing of RL's curve.
+    else:
+        warm_start = None
     # A curve through such a leap levels off at once, and would be sure of a ceiling that is only a learnt format's.
     rises = [one.reward - used[0].reward for one in used]
     leapt = len(used) >= FEWEST_CHECKS and rises[1] > _LEAP * max(rises)
     used = used[1:] if leapt else used
     found = outlook(tuple((one.seconds, one.reward) for one in used), run.config.get("max_reward"), target)
-    return Forecast(name, used, [one for one in checks if one not in used], found, leapt, target)
+    return Forecast(name, used, [one for one in checks if one not in used], found, leapt, target, warm_start)
 
 
 def time_unit(seconds: float) -> tuple[int, str, str]:
