@@ -33,7 +33,12 @@ def played(store, name, models):
     if name in FEWER_TASKS:
         plan = [one for one in plan if one[0] != BASE] + [(model, {"n": FEWER_TASKS[name]}) for model, _ in plan]
     for model, settings in plan:
-        [result] = envhub.evaluate(name, model, **settings).results
+        if model in env.players:  # A script's speed is only that of the machine.
+            [result] = envhub.evaluate(name, model, timed=0, **settings).results
+            scores = result.scores.model_copy(update={"throughput": None, "concurrency": None})
+            result = result.model_copy(update={"scores": scores})
+        else:
+            [result] = envhub.evaluate(name, model, **settings).results
         episodes = references.as_result_file(store, result).episodes
         if model.startswith("run:"):  # A user may have a run of that name.
             run = find_run(store, model.removeprefix("run:").partition("@")[0])

@@ -7,6 +7,7 @@ from fastapi.testclient import TestClient
 
 from envhub.evaluation import references
 from envhub.evaluation.verify import import_result
+from envhub.hub.loading import load
 from envhub.store.database import Store
 from envhub.web.app import create_app
 
@@ -19,6 +20,12 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_every_environment_has_them_even_before_it_is_installed(cli, name):
     assert {one.model for one in references.shipped(name) if one.scores.complete} >= {"random", "expert", BASE}
     assert BASE in cli("info", name)[1]
+
+
+@pytest.mark.parametrize("name", sorted(references.folders().keys() - {"reasoning-gym", "textarena"}))
+def test_each_baseline_stands_on_the_experts_board(name):
+    exams = {one.model: one.exam for one in references.shipped(name) if one.exam.tasks > 20}
+    assert {exams[baseline] == exams["expert"] for baseline in load(name)[1].baselines} == {True}
 
 
 def test_the_index_says_what_the_episodes_do_and_no_file_holds_real_mail_or_a_path():

@@ -18,7 +18,7 @@ from envhub_email_search.rewards import BONUS, REWARDS, Facts, Verdict, explain,
 from envhub_email_search.settings import Settings
 from envhub_email_search.view import View
 
-_TOKENS_WITH_A_NOTE = 192
+_TOKENS_WITH_A_NOTE = 320
 
 log = logging.getLogger("envhub.email_search")
 
@@ -53,10 +53,10 @@ class EmailSearch(envhub.ToolEnv):
         "abstain": lambda env, rng: players.calling("return_final_answer", {"answer": DONT_KNOW, "sources": []}),
     }
     recommended: ClassVar[dict[str, Any]] = {
-        "env": {"max_results": 3, "snippet_words": 0, "page_chars": 300, "expert_notes": True},
+        "env": {"max_results": 3, "snippet_words": 0, "page_chars": 300, "expert_notes": True, "held_out_inboxes": 3},
         "warm_start": True,
-        "sft": {"tasks": 600, "batch_size": 4, "learning_rate": 1e-3},
-        "steps": 13,
+        "sft": {"tasks": 850, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 50,
         "group_size": 4,
         "max_tokens": 128,
         "learning_rate": 1e-4,

@@ -3,13 +3,16 @@
 Without one, such a model must decide in the middle of a call's JSON what the question wants and where that stands. It
 then answers with the sender when asked for the recipient, with today's date, or from another result. A note names what
 is wanted, and copies the text that leads up to it. The call then only repeats the note's end.
+
+Where a search finds several emails, the note first copies them one by one, and says of each whether it has the subject.
 """
 
 import json
 
 import envhub
 from envhub_email_search.players import question_of
-from envhub_email_search.questions.lookups import understand
+from envhub_email_search.questions.lookups import Lookup, understand
+from envhub_email_search.view import FEWEST_RESULTS
 
 _COLUMNS = ("id", "date", "sender", "subject")
 """Those of a search result."""
@@ -29,7 +32,24 @@ def with_note(reply: envhub.Message, observation: envhub.Observation) -> envhub.
         note = f"read {arguments['message_id']}"
     else:
         note = _evidence(lookup.asks, arguments["answer"], arguments["sources"], observation)
-    return envhub.Message.assistant(f"{lookup.asks}: {note}", reply.tool_calls)
+    return envhub.Message.assistant(
+        "\n".join([*_compared(lookup, observation), f"{lookup.asks}: {note}"]), reply.tool_calls
+    )
+
+
+def _compared(lookup: Lookup, observation: envhub.Observation) -> list[str]:
+    """Quote the results of a search by subject that has just found several, up to the one with that subject."""
+    results = [message.text for message in observation.messages if message.role == "tool"]
+    if not lookup.subject or len(results) != 1 or "\n" not in results[0]:
+        return []
+    lines = []
+    for line in results[0].split("\n")[:FEWEST_RESULTS]:
+        row = line.split(" | ")[: len(_COLUMNS)]
+        fits = row[-1].casefold() == lookup.subject.casefold()
+        lines.append(f"{' | '.join(row)} ({'yes' if fits else 'no'})")
+        if fits:
+            break
+    return lines
 
 
 def _evidence(asks: str, answer: str, sources: list[str], observation: envhub.Observation) -> str:

@@ -10,6 +10,8 @@ from envhub_email_search.mail.index import default_index
 from envhub_email_search.synthetic import synthetic_index
 from envhub_email_search.view import FEWEST_RESULTS, SHORTEST_PAGE
 
+_ADDED_LATER = ("expert_notes", "held_out_inboxes")
+
 
 class Settings(envhub.Config):
     index: str | None = None
@@ -34,11 +36,14 @@ class Settings(envhub.Config):
     """Grade by a model, as in judge.model=gpt-4.1, and not by matching."""
     expert_notes: bool = False
     """The expert writes a line before each call, which helps a very small model to imitate it."""
+    held_out_inboxes: int = Field(default=1, ge=1, le=1000)
+    """The fewest inboxes in val, and in test, but no more than a quarter of all."""
 
     @model_serializer(mode="wrap")
     def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out `expert_notes` while it is off: results and runs that were stored without it must still match."""
-        return {key: value for key, value in dump(self).items() if key != "expert_notes" or value}
+        """Leave out the later settings at their defaults: results and runs that lack them must still match."""
+        unused = {key for key in _ADDED_LATER if getattr(self, key) == Settings.model_fields[key].default}
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
     @property
     def is_synthetic(self) -> bool:

@@ -3,6 +3,9 @@ from office import build_index, write_questions
 
 import envhub
 from envhub.hub.loading import environment
+from envhub.sdk.messages import as_action
+from envhub_email_search import players
+from envhub_email_search.notes import with_note
 
 RELEASED_SETTINGS = {
     *("index", "questions", "difficulty", "unanswerable", "min_realistic", "max_turns"),
@@ -49,6 +52,17 @@ def test_the_experts_notes_quote_what_its_calls_use_and_change_no_call(episode, 
     assert noted.reward == plain.reward
 
 
+@pytest.mark.parametrize(("subject", "verdicts"), [("Office rent rise", ["yes"]), ("Office", ["no", "no"])])
+def test_a_note_goes_through_several_results_up_to_the_one_with_the_subject(subject, verdicts):
+    rows = ["m1 | 2024-03-06 | a@example.org | Office rent rise", "m2 | 2024-03-01 | b@example.org | Office rent"]
+    seen = envhub.Observation(messages=[envhub.Message.user(f'Today.\nWho sent the email "{subject}"?')])
+    search = as_action(players.expert(seen), 1)
+    found = envhub.Message(role="tool", content="\n".join(rows), tool_call_id=search.tool_calls[0].id)
+    seen = seen.extended(search, found)
+    *compared, _ = with_note(players.expert(seen), seen).text.splitlines()
+    assert compared == [f"{row} ({verdict})" for row, verdict in zip(rows, verdicts, strict=False)]
+
+
 def test_the_baselines_never_read(episode):
     question = 'What dollar amount is in the email "Office rent"?'
     assert episode("first-hit", question).metrics["accuracy"] == 1
@@ -56,7 +70,7 @@ def test_the_baselines_never_read(episode):
     assert episode("abstain", question).metrics["abstained"] == 1
 
 
-def test_stored_settings_are_those_of_the_release_unless_notes_are_on(tmp_path):
+def test_stored_settings_are_those_of_the_release_unless_a_later_one_is_used(tmp_path):
     files = {"index": build_index(tmp_path / "index.sqlite"), "questions": write_questions(tmp_path / "q.jsonl", {})}
     assert environment("email-search", files).settings.keys() == RELEASED_SETTINGS
     assert environment("email-search", files | {"expert_notes": True}).settings["expert_notes"] is True

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import pyarrow
@@ -66,6 +67,14 @@ def test_splits_share_no_inbox_or_with_one_inbox_no_thread(inboxes):
     assert {task.split for task in tasks} == {"train", "val", "test"}
     assert len(threads) == len(dict(threads))
     assert len({(task.inbox, task.split) for task in tasks}) == (3 if inboxes == 1 else inboxes)
+
+
+def test_more_inboxes_are_held_out_from_training_alone_and_up_to_a_quarter():
+    with MailIndex(synthetic_index()) as index:
+        made = [one for inbox in index.inboxes() for one in from_facts(index, inbox, "easy", 2)]
+        usual, more = ({task.inbox: task.split for task in select(made, index, least).tasks} for least in (1, 5))
+    assert Counter(usual.values()) != Counter(more.values()) == {"train": 4, "val": 2, "test": 2}
+    assert all(more[inbox] == split for inbox, split in usual.items() if split != "train")
 
 
 @pytest.mark.parametrize("difficulty", ["easy", "medium", "hard"])

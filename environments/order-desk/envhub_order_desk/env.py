@@ -41,14 +41,14 @@ class OrderDesk(envhub.ToolEnv):
     baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
     recommended: ClassVar[dict[str, Any]] = {
         "warm_start": True,
-        "sft": {"tasks": 260, "batch_size": 4, "learning_rate": 1e-3},
-        "steps": 7,
+        "sft": {"tasks": 480, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 22,
         "group_size": 4,
         "spare_groups": 0,
         "max_tokens": 64,
         "learning_rate": 1e-4,
         "entropy_floor": 0,
-        "eval_tasks": 16,
+        "eval_tasks": 24,
     }
 
     def __init__(self, **settings: Any) -> None:

@@ -41,7 +41,8 @@ class PythonMath(envhub.ToolEnv):
     recommended: ClassVar[dict[str, Any]] = {
         "warm_start": True,
         "sft": {"tasks": 120, "batch_size": 4, "learning_rate": 1e-3},
-        "steps": 25,
+        "steps": 50,
+        "spare_groups": 12,  # After the warm start, most groups are all right, and teach nothing.
         "max_tokens": 96,
         "learning_rate": 1e-4,
         "entropy_floor": 0,

@@ -43,8 +43,9 @@ class TicTacToe(envhub.Env):
     max_turns = 5
     baselines: ClassVar[dict[str, Any]] = {"first-free": first_free, "fixed-order": fixed_order}
     recommended: ClassVar[dict[str, Any]] = {
-        "steps": 80,
-        "groups": 5,
+        "constrain": True,
+        "steps": 260,
+        "groups": 12,
         "group_size": 10,
         "spare_groups": 0,
         "max_tokens": 2,
@@ -53,7 +54,7 @@ class TicTacToe(envhub.Env):
         "entropy_floor": 0.9,
         "natural_step": 0.06,
         "natural_after": 20,
-        "eval_every": 10,
+        "eval_every": 20,
         "sft": {"eval_every": 0},
     }
 

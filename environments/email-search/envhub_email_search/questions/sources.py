@@ -21,6 +21,7 @@ from envhub_email_search.settings import Settings
 
 _MOST_FROM_FACTS = 4000
 """At each difficulty, over all inboxes."""
+_MAKERS = ("questions/*.py", "mail/*.py", "matching.py", "solving.py", "view.py")
 
 _LOCAL_DATE = re.compile(r"(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?P<year>\d{4})(?P<time> .*)?")
 
@@ -30,7 +31,8 @@ log = logging.getLogger("envhub.email_search")
 def questions_for(settings: Settings, index: MailIndex) -> Selection:
     if settings.questions != "facts":
         loaded = load(settings.questions)
-        chosen = select((one for one in loaded if one.how_realistic >= settings.min_realistic), index)
+        realistic = (one for one in loaded if one.how_realistic >= settings.min_realistic)
+        chosen = select(realistic, index, settings.held_out_inboxes)
         if unrealistic := sum(one.how_realistic < settings.min_realistic for one in loaded):
             chosen.left_out["are under min_realistic"] = unrealistic
         return chosen
@@ -38,7 +40,7 @@ def questions_for(settings: Settings, index: MailIndex) -> Selection:
     answerable = [one for one in made if one.message_ids]
     spare = sorted((one for one in made if not one.message_ids), key=lambda one: lottery(one.question))
     wanted = round(len(answerable) * settings.unanswerable / (1 - settings.unanswerable))
-    return select([*answerable, *spare[:wanted]], index)
+    return select([*answerable, *spare[:wanted]], index, settings.held_out_inboxes)
 
 
 def load(source: str) -> list[Question]:
@@ -104,8 +106,9 @@ def _iso_date(written: re.Match[str], day_first: bool | None, where: str) -> str
 
 
 def _cached_facts(index: MailIndex, difficulty: Difficulty) -> list[Question]:
-    """Making them takes thousands of searches, so they are kept until the index or this package changes."""
-    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    """Making them takes thousands of searches, so they are kept until the index or the code that makes them changes."""
+    package = Path(__file__).parents[1]
+    code = b"".join(file.read_bytes() for pattern in _MAKERS for file in sorted(package.glob(pattern)))
     inboxes = index.inboxes()
     key = hashlib.sha256(code + f"{index.version} {inboxes} {difficulty}".encode()).hexdigest()[:16]
     file = envhub.data_folder("email-search") / "cache" / f"facts-{key}.json"

@@ -30,7 +30,7 @@ class Selection:
     """How many questions, by the reason."""
 
 
-def select(questions: Iterable[Question], index: MailIndex) -> Selection:
+def select(questions: Iterable[Question], index: MailIndex, held_out_inboxes: int = 1) -> Selection:
     chosen, placed = Selection(), []
     find_inbox = cache(partial(_inbox_or_none, index))
     for question in questions:
@@ -49,7 +49,7 @@ def select(questions: Iterable[Question], index: MailIndex) -> Selection:
         else:
             chosen.left_out["cite mail outside their inbox or after their date"] += 1
 
-    splits = _splits(placed)
+    splits = _splits(placed, held_out_inboxes)
     owner: dict[str, Split] = {}
     seen: set[str] = set()
     for split, one in sorted(zip(splits, placed, strict=True), key=lambda pair: _BY_PRIORITY.index(pair[0])):
@@ -97,7 +97,7 @@ def _task(one: _Placed, split: Split) -> envhub.Task:
     )
 
 
-def _splits(placed: Sequence[_Placed]) -> list[Split]:
+def _splits(placed: Sequence[_Placed], held_out_inboxes: int) -> list[Split]:
     """A file's own val and test questions keep their place. The splits that it lacks come out of the rest."""
     given = [one.question.split if one.question.split != "train" else None for one in placed]
     missing = [split for split in _BY_PRIORITY[:2] if split not in given]
@@ -114,5 +114,10 @@ def _splits(placed: Sequence[_Placed]) -> list[Split]:
         if keys and place not in places.values():
             fullest, size = Counter(places.values()).most_common(1)[0]
             places[next(one for one in keys if places[one] == fullest)] = place if size > 1 else fullest
+    # Only training gives up more, so nothing that is held out at a lower setting is trained on at a higher one.
+    for place in range(len(missing) if by_inbox else 0):
+        lacking = min(held_out_inboxes, len(keys) // 4) - list(places.values()).count(place)
+        in_training = [one for one in keys if places[one] == len(missing)]
+        places.update(dict.fromkeys(in_training[:-1][: max(0, lacking)], place))
     names: list[Split] = [*missing, "train"]
     return [split or names[places[key(one)]] for one, split in zip(placed, given, strict=True)]
