@@ -1,5 +1,7 @@
 """`train --server`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from gymnasium.wrappers import TransformReward
@@ -7,8 +9,10 @@ from gymnasium.wrappers import TransformReward
 import envhub
 from envhub.client import ServerError, TrainableModel
 from envhub.store.runs import checkpoints_in, run_folder
-from envhub_trainer import train
+from envhub_trainer import Rollout, train
 from envhub_trainer.learning.losses import Objective
+from envhub_trainer.rl.credit import turn_credit
+from envhub_trainer.rl.groups import tokens_of
 from stored_runs import recorded
 from toy_envs import Vowels
 
@@ -17,7 +21,7 @@ from toy_envs import Vowels
 def remote(ann, monkeypatch):
     monkeypatch.setenv("ENVHUB_API_KEY", ann.key)
     small = {"steps": 1, "groups": 1, "group_size": 6, "max_tokens": 8, "eval_tasks": 1, "progress": False}
-    return lambda **settings: train(Vowels, server=ann.url, **small | settings)
+    return lambda env=Vowels, /, **settings: train(env, server=ann.url, **small | settings)
 
 
 def test_the_entropy_floor_sees_the_servers_tokens(remote):
@@ -71,3 +75,21 @@ def test_after_an_edit_the_base_model_is_scored_again(remote, ann):
     assert "has changed" in second.warnings[0]
     for when in ("before", "after"):
         assert getattr(second, when).reward == pytest.approx(getattr(first, when).reward - 10)
+
+
+def test_turn_credit_gives_a_server_each_turns_own_advantage(remote):
+    class Restarting(Vowels):
+        def respond(self, message):
+            return replace(super().respond(message), messages=(), observation="More")
+
+    settings = {"credit": "turn", "entropy_floor": 0, "group_size": 8, "spare_groups": 0}
+    steps, episodes = recorded(remote(Restarting, **settings).run)
+    rollouts = [Rollout(tokens_of(one.trajectory), one.trajectory.reward, one.trajectory) for one in episodes]
+    advantages = [value for datum in turn_credit(rollouts) for value in datum.advantages]
+    assert steps[1]["loss"] == pytest.approx(-sum(advantages) / len(advantages), abs=1e-4) and steps[1]["grad_norm"] > 0
+    assert any(len(set(datum.advantages)) > 1 for datum in turn_credit(rollouts))
+
+
+def test_a_teacher_is_refused(remote):
+    with pytest.raises(envhub.InputError, match="cannot be used with --server"):
+        remote(teacher="some/model")
