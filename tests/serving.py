@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from envhub.web.keys import Keys
 from envhub.web.ports import address, listen
 from envhub_trainer.server.app import create_app
 from envhub_trainer.server.config import ServeConfig
-from envhub_trainer.server.guard import Keys
 from envhub_trainer.server.service import running
 
 

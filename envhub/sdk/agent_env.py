@@ -146,7 +146,8 @@ class _Desk:
             asked, chat = self._read(request.url.path, request.read())
             seen, writer = chat.observation(), asked.writer(f"{asked.ID_PREFIX}{next(self._numbers)}", 0)
         except InputError as error:
-            return self._http.Response(400, json=protocols.error_body(request.url.path, str(error), 400))
+            named = (error.param, error.code) if isinstance(error, protocols.BadParameter) else (None, None)
+            return self._http.Response(400, json=protocols.error_body(request.url.path, str(error), 400, *named))
         self._waiting.append((seen, asyncio.get_running_loop().create_future()))
         self._arrived.set()
         reply = chat.limit_calls(await self._waiting[-1][1])

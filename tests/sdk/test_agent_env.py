@@ -2,6 +2,7 @@ import asyncio
 import json
 import threading
 
+import anthropic
 import pytest
 
 import envhub
@@ -114,3 +115,34 @@ def test_an_async_agent_that_exits_is_an_error_and_stops_no_other(ending):
             env.reset(seed=0)
             with pytest.raises(envhub.EnvhubError, match=ending.__name__):
                 env.step("a")
+
+
+LOOK = {"type": "object", "properties": {"word": {"type": "string"}}}
+
+
+class Responding(Base):
+    async def agent(self, task, client):
+        asked = {"model": "any", "tools": [{"type": "function", "name": "look", "parameters": LOOK}]}
+        first = await client.responses.create(input="Go", **asked)
+        [call] = first.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": json.loads(call.arguments)["word"]}
+        async with client.responses.stream(input=[result], previous_response_id=first.id, **asked) as stream:
+            return (await stream.get_final_response()).output_text
+
+
+class Messaging(Base):
+    client_library = "anthropic"
+
+    def agent(self, task, client):
+        look = anthropic.beta_tool(lambda word: word, name="look", input_schema=LOOK)
+        asked = {"model": "any", "max_tokens": 9, "messages": user("Go"), "tools": [look], "stream": True}
+        return client.beta.messages.tool_runner(**asked).until_done().content[0].text
+
+
+@pytest.mark.parametrize("agent", [Responding, Messaging])
+def test_a_tool_loop_in_responses_or_messages_gives_the_same_observations(agent):
+    with agent() as env:
+        assert env.reset(seed=0)[0].tools == (envhub.ToolSchema(name="look", parameters=LOOK),)
+        asked, call, result = env.step(calling("look", {"word": "here"}))[0].messages
+        assert (asked.text, call.tool_calls[0].name, result.role, result.text) == ("Go", "look", "tool", "here")
+        assert result.tool_call_id == call.tool_calls[0].id and env.step("abcd")[1:3] == (0.5, True)

@@ -1,9 +1,13 @@
 import secrets
+import time
+from functools import cached_property
 
+import anthropic
 import httpx
 import openai
 import pytest
 
+from envhub.sdk.trajectory import Tokens
 from serving import in_thread
 
 KEYS = {"ann-" + "a" * 16: "ann", "bob-" + "b" * 16: "bob"}
@@ -27,6 +31,17 @@ class User:
         )
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
         assert self.http.post("/models", json={"name": self.name}).status_code == 201
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+
+    def respond(self, **request):
+        return self.openai.responses.create(**{"model": self.name, "input": "Go"} | request)
+
+    def message(self, **request):
+        usual = {"model": self.name, "messages": [{"role": "user", "content": "Go"}], "max_tokens": 8}
+        return self.anthropic.messages.create(**usual | request)
 
     def chat(self, **request):
         usual = {"model": self.name, "messages": [{"role": "user", "content": "Go"}]}
@@ -59,3 +74,25 @@ def ann(server):
 @pytest.fixture
 def bob(server):
     return User(server[0], list(KEYS)[1])
+
+
+class Script:
+    """Stands in for a model that would write `replies`, which a random one never does. It notes each prompt."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.replies, self.prompts = tokenizer, [], []
+
+    def sample(self, adapter, request):
+        self.prompts.append(self.tokenizer.decode(request.prompt))
+        ids = (*self.tokenizer.encode(self.replies.pop(0), add_special_tokens=False), self.tokenizer.eos_token_id)
+        for token in ids if request.on_token else ():
+            request.on_token(token, -1.0)
+            time.sleep(1e-4)  # So that the stream goes out in pieces.
+        return Tokens(request.prompt, ids, (-1.0,) * len(ids), 0)
+
+
+@pytest.fixture
+def script(server, monkeypatch):
+    completer = server[1].completer
+    monkeypatch.setattr(completer.shared_model, "sample", (script := Script(completer.renderer.tokenizer)).sample)
+    return script

@@ -8,8 +8,8 @@ import pytest
 
 import tiny
 from envhub.sdk.trajectory import Tokens
+from envhub.web.keys import read_keys
 from envhub_trainer.sampling.turns import Turnstile
-from envhub_trainer.server.guard import read_keys
 from serving import in_thread
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("up", "down")]

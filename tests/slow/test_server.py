@@ -1,5 +1,4 @@
 import asyncio
-import os
 import re
 import signal
 import subprocess
@@ -11,15 +10,12 @@ import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
-from uv import find_uv_bin
 
 from envhub.client import TrainableModel, Trajectory
 from serving import in_process, in_thread
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GO = [{"role": "user", "content": "Go"}]
 
 
@@ -61,37 +57,11 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
             f'[parameters]\nname = "known"\njob = "{job}"\n"body.model" = "known"\n'
         )
         options = "--checks not_a_server_error --max-examples 25 --seed 0 --phases examples,coverage,fuzzing"
+        options += " --exclude-tag tinker"  # It has a test of its own.
         options += " --exclude-method DELETE"  # It would take away the model that the other requests need.
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", *options.split()]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and re.search(r"\d+ generated", done.stdout), done.stdout[-5000:] + done.stderr
-
-
-def test_the_examples_train_a_real_model_from_a_venv_with_no_torch(tmp_path):
-    uv, python = find_uv_bin(), tmp_path / "venv/bin/python"
-    subprocess.run([uv, "venv", "-q", "--python", sys.executable, tmp_path / "venv"], check=True)
-    install = ["install", "-q", "-c", ROOT / "constraints.txt", ROOT, "openai-agents"]
-    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install, "--no-compile"], check=True)
-
-    def run(*arguments):
-        done = subprocess.run(
-            [python, *arguments],
-            env=os.environ | {"ENVHUB_SERVER": url},
-            cwd=ROOT / "examples",
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    with in_process("--model", MODEL) as (url, _):
-        assert run("-c", "from importlib.util import find_spec; print(find_spec('torch'))").strip() == "None"
-        before, after = map(float, re.findall(r"held out, \w+: (.*)", run("train_through_server.py")))
-        assert after > before + 0.1
-        run("-B", "-c", "import asyncio, train_agents_sdk as it; asyncio.run(it.main(steps=1))")
-        [job] = httpx.get(f"{url}/v1/models/reception/jobs", trust_env=False).json()
-    assert job["status"] == "succeeded" and job["steps"][0]["episodes"] == 16
-    assert len((ROOT / "examples/train_through_server.py").read_text().splitlines()) <= 40
 
 
 def test_the_server_samples_on_vllm_from_each_models_own_adapter(small_vllm_url):

@@ -50,5 +50,5 @@ def error_body(
 ) -> dict[str, Any]:
     """Return an error in the shape that the clients of a path expect: Anthropic's, or else OpenAI's."""
     if path.startswith("/v1/messages"):
-        return messages.error_body(message, status)
+        return messages.error_body(message, status, code)
     return chat_completions.error_body(message, status, param, code)

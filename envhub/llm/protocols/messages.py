@@ -89,6 +89,8 @@ class MessagesRequest(BaseModel):
         return self.thinking is not None and self.thinking.type != "disabled"
 
     def chat(self, history: Sequence[Message] = ()) -> ChatRequest:
+        if (self.model_extra or {}).get("thread"):  # On this code, the official tool runner sends its whole history.
+            raise BadParameter("thread", "no thread is kept here. Send every message", "thread_unsupported_request")
         messages = list(_messages("system", self.system, "system")) if self.system else []
         for place, turn in enumerate(self.messages):
             messages += _messages(turn.role, turn.content, f"messages.{place}")
@@ -129,9 +131,10 @@ class MessagesRequest(BaseModel):
         return next(_messages("assistant", blocks, "content"))
 
 
-def error_body(message: str, status: int) -> dict[str, Any]:
+def error_body(message: str, status: int, code: str | None = None) -> dict[str, Any]:
     kind = "api_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": code}} if code else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 def _messages(role: str, content: str | list[_Block], where: str) -> Iterator[Message]:

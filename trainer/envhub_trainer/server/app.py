@@ -9,10 +9,11 @@ from starlette.exceptions import HTTPException
 from envhub.errors import EnvhubError
 from envhub.llm.protocols import BadParameter
 from envhub.version import __version__
+from envhub.web.keys import Keys
 from envhub_trainer.server import routes
 from envhub_trainer.server.chat.routes import chat
 from envhub_trainer.server.config import Refusal
-from envhub_trainer.server.guard import Guard, Keys, as_refusal, refusing
+from envhub_trainer.server.guard import Guard, as_refusal, refusing
 from envhub_trainer.server.service import Service
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from envhub.errors import InputError
 from envhub.web.guards import is_loopback
+from envhub.web.keys import VARIABLE, read_keys
 from envhub.web.ports import address, listen
 from envhub_trainer.hardware.launch import require_one_process, require_training
 from envhub_trainer.run.signals import terminable
 from envhub_trainer.server.config import ServeConfig
-from envhub_trainer.server.guard import VARIABLE, read_keys
 
 
 def serve(config: ServeConfig, host: str, port: int, keys_file: Path | None, say: Callable[[str], None]) -> None:

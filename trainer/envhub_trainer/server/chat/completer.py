@@ -119,7 +119,7 @@ class Completer:
         def draw(index: int) -> Call:
             sampler = AdapterSampler(self.shared_model, adapter, lambda request: adjust(index, request))
             limit = seen.max_tokens or self.config.max_tokens
-            policy = ModelPolicy(renderer, sampler, parameters.temperature(chat), limit, self._context, lane)
+            policy = ModelPolicy(renderer, sampler, parameters.temperature(chat), limit, self._context, lane, constrain)
             call = self._for_clients(policy.complete(seen, derive_seed(seed, index), earlier))
             return replace(call, reply=chat.limit_calls(call.reply))
 

@@ -39,7 +39,8 @@ class Draft:
         reply = renderer.template.parse(text, self._prompt_end, tools)
         may_be_call = tools and renderer.template.parse is parse_bare and reply.text.lstrip().startswith("{")
         said = "" if may_be_call else self._before_controls(reply.text)
-        return reply.model_copy(update={"content": said, "reasoning": self._before_controls(reply.reasoning or "")})
+        thought = reply.reasoning if said else self._before_controls(reply.reasoning or "")
+        return reply.model_copy(update={"content": said, "reasoning": thought})
 
     def _before_controls(self, text: str) -> str:
         """A control token may open a part that the parser will know only once it ends. Parsers also strip spaces."""

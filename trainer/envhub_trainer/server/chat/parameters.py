@@ -19,7 +19,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "inference_geo", "speed"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
-    *("verbosity", "prediction", "max_tool_calls"),
+    *("verbosity", "prediction", "max_tool_calls", "diagnostics", "storage_routing"),
 )
 _GREEDY_BELOW = 0.01
 _LEAST_TOP_P = 1e-6  # vLLM refuses 0.
