@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from envhub.parts.python_tool import python_tool
     from envhub.parts.ranking import RankingJudge
     from envhub.parts.simulated_user import SimulatedUser
+    from envhub.rollout.workers import heartbeat
     from envhub.sdk.agent_env import AgentEnv
     from envhub.sdk.env import Config, Env, Step
     from envhub.sdk.explanation import Explained, Explanation
@@ -57,6 +58,7 @@ __all__ = [
     "check",
     "data_folder",
     "evaluate",
+    "heartbeat",
     "load_tasks",
     "make",
     "play",
@@ -76,6 +78,7 @@ _HOMES = {
     "file_env.env": ["FileEnv"],
     "home": ["data_folder"],
     "hub.loading": ["make"],
+    "rollout.workers": ["heartbeat"],
     "parts.ranking": ["RankingJudge"],
     "sdk.agent_env": ["AgentEnv"],
     "data.tables": ["read_rows"],

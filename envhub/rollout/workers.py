@@ -53,6 +53,13 @@ def timed() -> Iterator[None]:
         job.timed_since = None
 
 
+def heartbeat() -> None:
+    """Start `env_timeout` afresh for the call under way on this thread, which is waiting its turn and has not hung."""
+    job = getattr(_current, "job", None)
+    if job and job.timed_since is not None:
+        job.timed_since = time.monotonic()
+
+
 class Workers:
     def __init__(self, size: int, timeout: float | None = None) -> None:
         self._size, self._timeout = size, timeout
