@@ -10,6 +10,8 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 
+import torch
+
 from envhub.store.database import Store
 from envhub.store.runs import list_runs
 from versus import machine
@@ -36,7 +38,7 @@ def warm_start(name: str, model: str) -> str | None:
 
 def measure(name: str, model: str, steps: int, trl_options: dict) -> dict:
     workload, origin = WORKLOADS[name], warm_start(name, model)
-    options = (workload.trl if machine.describe()["dtype"] == "float32" else {}) | trl_options
+    options = ({} if torch.cuda.is_available() else workload.trl) | trl_options
     seen: dict[str, list[dict]] = {side: [] for side in SIDES}
     rates = []
     with (
@@ -91,7 +93,9 @@ if __name__ == "__main__":
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="By default all.")
     parser.add_argument("--steps", type=positive, default=5, help="For each side.")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="More fields of GRPOConfig.")
+    parser.add_argument(
+        "--trl", type=json.loads, default={}, metavar="JSON", help="More fields of GRPOConfig, or the weights' dtype."
+    )
     parser.add_argument("--json", action="store_true")
     given, results = parser.parse_args(), []
     for name in given.workload or WORKLOADS:

@@ -9,7 +9,14 @@ from pathlib import Path
 import torch
 
 from envhub_trainer.hardware import devices
-from envhub_trainer.model.cpu.product import kernel
+
+
+def quickest_dtype() -> str:
+    """The type in which this machine multiplies fastest."""
+    device = devices.pick_device("auto")
+    if device.type == "cpu" and devices.cpu_has_bfloat16():
+        return "bfloat16"
+    return devices.weight_dtype(devices.pick_dtype("auto", device))
 
 
 def describe() -> dict[str, object]:
@@ -19,8 +26,7 @@ def describe() -> dict[str, object]:
     return {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else processor,
         "threads": torch.get_num_threads(),
-        "dtype": devices.pick_dtype("auto", device),
-        "c_kernel": device.type == "cpu" and kernel() is not None,
+        "dtype": quickest_dtype(),
         **{name: version(name) for name in ("torch", "transformers", "trl")},
     }
 
@@ -28,7 +34,7 @@ def describe() -> dict[str, object]:
 def matmul_rate() -> float:
     """FLOP a second, in the best of several large square products."""
     device = devices.pick_device("auto")
-    size, dtype = 2048 if device.type == "cpu" else 8192, getattr(torch, devices.pick_dtype("auto", device))
+    size, dtype = 2048 if device.type == "cpu" else 8192, getattr(torch, quickest_dtype())
     matrix, seconds = torch.randn(size, size, device=device, dtype=dtype), []
     for _ in range(6):
         started = time.perf_counter()

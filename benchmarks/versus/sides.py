@@ -62,6 +62,7 @@ def envhub_side(job: Job, pace: Pace) -> None:
     from envhub_trainer.config import TrainConfig
     from envhub_trainer.rl.loop import grpo_loop
     from envhub_trainer.rl.rollouts import RolloutBuffer
+    from envhub_trainer.rl.teachers.teacher import Teacher
     from envhub_trainer.run.run import open_run
 
     settings = {
@@ -77,11 +78,14 @@ def envhub_side(job: Job, pace: Pace) -> None:
         "natural_step": 0,
         "spare_groups": 0,
         "backend": "local",
+        "warm_start": False,
+        "constrain": False,
+        "compact": False,
     }
     with open_run(TrainConfig, job.workload.make, settings | job.options, False) as run, run.start() as backend:
         if job.workload.fixed_length:
-            sample = backend.sampler.sample
-            backend.sampler.sample = lambda request: sample(replace(request, stop_ids=frozenset()))
+            submit = backend.sampler.submit
+            backend.sampler.submit = lambda wave: submit([replace(request, stop_ids=frozenset()) for request in wave])
         work, steps = _counted(backend.learner.network), run.remaining_steps
 
         def paced_steps() -> Iterator[int]:
@@ -97,7 +101,7 @@ def envhub_side(job: Job, pace: Pace) -> None:
 
         run.steps, run.remaining_steps, run.evaluate_if_due = job.steps, paced_steps, lambda: None
         with closing(RolloutBuffer(run, run.env)) as rollouts:
-            grpo_loop(run, backend, rollouts)
+            grpo_loop(run, backend, rollouts, Teacher(), until=lambda: False)
     with Store() as store:
         delete_run(store, run.name)
 
@@ -130,9 +134,11 @@ def trl_side(job: Job, pace: Pace) -> None:
     import trl
 
     from envhub_trainer.hardware import devices
+    from versus.machine import quickest_dtype
 
     device = devices.pick_device("auto")
-    dtype, rollouts = devices.pick_dtype("auto", device), job.groups * job.group_size
+    options, rollouts = dict(job.options), job.groups * job.group_size
+    dtype = options.pop("dtype", quickest_dtype())
     model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype)
     if job.warm_start:
         with Store() as store:
@@ -160,7 +166,11 @@ def trl_side(job: Job, pace: Pace) -> None:
             facts["flat_tokens"] = int(mask.sum() + batch["prompt_mask"].sum())
             return batch
 
-    options = {"per_device_train_batch_size": rollouts, "gradient_checkpointing": False} | job.options
+    options = {
+        "per_device_train_batch_size": rollouts,
+        "gradient_checkpointing": False,
+        "bf16": dtype == "bfloat16",
+    } | options
     options["per_device_train_batch_size"] = min(options["per_device_train_batch_size"], rollouts)
     if job.workload.fixed_length:
         options["generation_kwargs"] = {"eos_token_id": model.config.vocab_size}  # No token has this id.
@@ -168,7 +178,6 @@ def trl_side(job: Job, pace: Pace) -> None:
         arguments = trl.GRPOConfig(
             folder,
             use_cpu=device.type == "cpu",
-            bf16=dtype == "bfloat16",
             max_steps=job.steps,
             num_generations=job.group_size,
             gradient_accumulation_steps=rollouts // options["per_device_train_batch_size"],

@@ -78,7 +78,7 @@ WORKLOADS = {
         "tic-tac-toe",
         {"history": True},  # TRL cannot train on a context that is replaced at each turn.
         6,
-        goal=4,
+        goal=5,
         warm_start={"teacher": "random", "tasks": 160, "min_reward": -0.5, "batch_size": 4, "learning_rate": 1e-3},
         trl=_trl(2, 320),
     ),
@@ -86,9 +86,9 @@ WORKLOADS = {
         "email-search",
         {"index": "synthetic", "max_results": 3, "snippet_words": 0, "page_chars": 300, "max_turns": 4},
         96,
-        goal=4,
+        goal=8,
         warm_start={"tasks": 80, "batch_size": 2},
         trl=_trl(1, 1024),
     ),
-    "long-reply": Workload(Writing, {"task_words": 13}, 128, goal=1.3, trl=_trl(4)),
+    "long-reply": Workload(Writing, {"task_words": 13}, 128, goal=2, trl=_trl(4)),
 }

@@ -103,9 +103,12 @@ def test_a_model_that_cannot_take_one_says_so_and_keeps_to_adamw(fault, caplog):
     assert fault in caplog.text and all(change.any() for name, change in changes.items() if "layers.0." in name)
 
 
-def test_mixed_precision_keeps_to_adamw_too(caplog):
-    changes = stepped(tiny.network(mixed=torch.bfloat16))[1]
-    assert "16 bits" in caplog.text and all(change.any() for change in changes.values())
+def test_in_mixed_precision_the_step_goes_the_way_that_it_does_in_float32():
+    mixed, plain = (
+        torch.cat([change.flatten() for change in stepped(tiny.network(mixed=half))[1].values()])
+        for half in (torch.bfloat16, None)
+    )
+    assert torch.equal(mixed == 0, plain == 0) and torch.cosine_similarity(mixed, plain, 0) > 0.9
 
 
 def test_another_threads_pass_is_not_recorded():

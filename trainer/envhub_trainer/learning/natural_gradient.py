@@ -16,7 +16,7 @@ from envhub_trainer.config import OptimizerConfig
 from envhub_trainer.learning.optimizers import Optimizer
 from envhub_trainer.model.engine import LAST_MATRICES, last_matrices
 from envhub_trainer.model.network import Network, Output
-from envhub_trainer.model.precision import product_dtype
+from envhub_trainer.model.precision import is_mixed, product_dtype
 
 _DAMPING, _LEAST_DAMPING = 1.5, 1e-7
 _ROUNDING = 1e-11
@@ -42,8 +42,8 @@ class NaturalGradient(Optimizer):
     @staticmethod
     def why_unfit(network: Network) -> str | None:
         """Say why a model cannot take a natural step, if it cannot."""
-        if product_dtype(network.base) != torch.float32:
-            return "16 bits would round away the small differences that it learns from"
+        if product_dtype(network.base) != torch.float32 and not is_mixed(network.base):
+            return "states in 16 bits would round away the small differences that it learns from"
         try:
             last_matrices(network.base)
         except AttributeError:
