@@ -15,6 +15,7 @@ import os
 import random
 import statistics
 import sys
+import threading
 import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
@@ -30,20 +31,22 @@ from envhub.store.database import Store
 from envhub.store.runs import RunLog, find_run, list_runs
 from envhub_trainer import Datum, train
 from envhub_trainer.rl.credit import group_advantages
+from envhub_trainer.rl.rollouts import play_group
 from envhub_trainer.run.run import Run
 
 COMMIT = Run.commit
 
 
-def play_with_branches(pool, policy, episodes, stop):
+def play_with_branches(pool, plan, stop, count):
     """Play half of a group whole. Each of the others replays one of those up to a turn, and draws anew from there."""
-    half = (len(episodes) + 1) // 2
-    # The pool sets `stop` when it is done, so only the last round may have it.
-    trunks, plan = pool.run([(policy, episode) for episode in episodes[:half]]), []
-    for trunk, episode in zip(trunks, episodes[half:], strict=False):
+    half, branches = (len(plan) + 1) // 2, []
+    count(half - len(plan))  # Or sampling in lockstep would wait for the branches.
+    trunks = play_group(pool, plan[:half], threading.Event(), count)  # The pool sets its event when it is done.
+    for trunk, (policy, episode) in zip(trunks, plan[half:], strict=False):
         turn = random.Random(episode.sampling_seed).randrange(1, len(trunk.calls)) if len(trunk.calls) > 1 else 0
-        plan.append((partial(after_replaying, trunk.calls[:turn], policy), episode))
-    return trunks + pool.run(plan, stop=stop)
+        branches.append((partial(after_replaying, trunk.calls[:turn], policy), episode))
+    count(len(branches) - 1)
+    return trunks + play_group(pool, branches, stop, count)
 
 
 def after_replaying(past, policy, turn):

@@ -142,6 +142,12 @@ def test_a_local_model_gives_what_transformers_own_pass_does(quick, given, tmp_p
     assert steps[1]["teacher_kl"] == pytest.approx(expected.mean().item(), abs=1e-4) and steps[1]["grad_norm"] > 0
 
 
+@slow
+def test_in_mixed_precision_a_copy_of_the_student_differs_only_by_rounding(quick, tiny_model):
+    steps, _ = recorded(quick(Echo, teacher=tiny_model, dtype="mixed", **ONE_STEP).run)
+    assert abs(steps[1]["teacher_kl"]) < 0.02
+
+
 class Choosing(Echo):
     def start(self, task):
         return envhub.Observation(messages=[envhub.Message.user("Go")], choices=["x1", "x2"])

@@ -31,9 +31,11 @@ def test_a_shared_past_is_trained_once_on_the_mean_of_its_continuations(techniqu
 @pytest.mark.slow
 def test_a_branch_repeats_its_trunks_past_and_then_draws_anew(techniques, quick, monkeypatch):
     monkeypatch.setattr("envhub_trainer.rl.rollouts.play_group", techniques["play_with_branches"])
-    result = quick(Vowels, credit=techniques["branch_credit"], steps=1, groups=1, spare_groups=0)
+    monkeypatch.setattr("envhub_trainer.sampling.lockstep.PATIENCE_SECONDS", 1e6)  # A wrong count would hang.
+    settings = {"steps": 1, "groups": 2, "spare_groups": 0, "dtype": "mixed"}
+    result = quick(Vowels, credit=techniques["branch_credit"], **settings)
     played = [[call.tokens for call in episode.trajectory.calls] for episode in recorded(result.run)[1]]
-    for trunk, branch in zip(played[:3], played[3:], strict=True):
+    for trunk, branch in zip(played[:3], played[3:6], strict=True):
         assert branch[0] == trunk[0] and branch[1].prompt == trunk[1].prompt and branch[1].sampled != trunk[1].sampled
 
 

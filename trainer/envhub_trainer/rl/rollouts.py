@@ -58,10 +58,11 @@ class Curriculum:
 
 
 def play_group(
-    pool: EpisodePool, policy: Policy, episodes: Sequence[Episode], stop: threading.Event
+    pool: EpisodePool, plan: Sequence[tuple[Policy, Episode]], stop: threading.Event, count: Callable[[int], None]
 ) -> list[Trajectory]:
-    """Play one task's episodes, each from its start."""
-    return pool.run([(policy, episode) for episode in episodes], stop=stop)
+    """Play one task's episodes, and `count` their ends. The last counts as under way until its group is replaced."""
+    changes = iter([-1] * (len(plan) - 1) + [0])
+    return pool.run(plan, lambda _: count(next(changes)), stop)
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,15 @@ class RolloutBuffer:
         self._pending: dict[Future[RolloutGroup], _Started] = {}
         self._ended: queue.SimpleQueue[Future[RolloutGroup]] = queue.SimpleQueue()
         self._started = self._started_in_step = 0
+        self._count_episodes: Callable[[int], None] = lambda change: None
 
     def take(self, step: int) -> list[RolloutGroup]:
         """Return a step's groups: as many as it takes for `groups` to have a signal, or until the spares run out."""
         stale = self._drop_older_than(step - 1 - self._lag)
-        with self._run.progress.activity("sampling groups", self._config.groups) as advance:
+        with (
+            self._run.progress.activity("sampling groups", self._config.groups) as advance,
+            self._run.backend.counting_episodes() as self._count_episodes,
+        ):
             groups = self._wait_for_groups(step, advance)
         for group in groups:
             self._curriculum.record(group.trajectories[0].task, group.passed and not group.has_signal)
@@ -117,13 +122,15 @@ class RolloutBuffer:
         # With overlap, even the last step has a group to spare, so that a slow one does not hold it up.
         ahead = max(min(self._lag, config.steps - step) * config.groups, min(self._lag, 1))
         taken: dict[int, RolloutGroup] = {}
-        useful = self._started_in_step = 0
+        useful = counted = self._started_in_step = 0
         while useful < config.groups:
             if (wanted := min(config.groups - useful, most - len(taken))) > 0:
                 self._keep_under_way(wanted + ahead, step)
             elif len(self._pending) <= min(useful, 1):
                 # Failures end soonest, and may use up the spares. So wait for those under way, but for one straggler.
                 break
+            self._count_episodes(counted - len(taken))
+            counted = len(taken)
             if started := self._pending.pop(ended := self._ended.get(), None):
                 taken[started.number] = group = ended.result()
                 if self._is_useful(group):
@@ -145,6 +152,7 @@ class RolloutBuffer:
         return len(stale)
 
     def _keep_under_way(self, count: int, step: int) -> None:
+        self._count_episodes(max(0, count - len(self._pending)) * self._config.group_size)
         while len(self._pending) < count:
             started = _Started(self._started, step - 1)
             group = self._groups.submit(partial(self._play, self._curriculum.draw(), self._started_in_step, started))
@@ -156,5 +164,7 @@ class RolloutBuffer:
         config = self._config
         episodes = training_group(task, config.seed, started.version + 1, place, config.group_size)
         policy = self._run.backend.policy(config.temperature, config.max_tokens, lane=started.number)
-        trajectories = play_group(self._run.pool, self._teacher.watching(policy), episodes, started.stop)
+        watched = self._teacher.watching(policy)
+        plan = [(watched, episode) for episode in episodes]
+        trajectories = play_group(self._run.pool, plan, started.stop, lambda change: self._count_episodes(change))
         return score_group(self._env, config, trajectories, self._scorers)
