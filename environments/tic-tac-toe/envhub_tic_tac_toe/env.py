@@ -44,7 +44,7 @@ class TicTacToe(envhub.Env):
     baselines: ClassVar[dict[str, Any]] = {"first-free": first_free, "fixed-order": fixed_order}
     recommended: ClassVar[dict[str, Any]] = {
         "constrain": True,
-        "steps": 260,
+        "steps": 220,
         "groups": 12,
         "group_size": 10,
         "spare_groups": 0,
