@@ -42,10 +42,10 @@ class EpisodeTokens:
 
 def count_tokens(episodes: Sequence[Sequence[Tokens]]) -> EpisodeTokens:
     """Average over the episodes after the first, so that what they all share is counted apart."""
-    tree, added = TokenTree(), []
+    tree, added = TokenTree(), list[tuple[int, int]]()
     for calls in episodes:
-        opening = tree.insert(calls[0].prompt).fresh
-        added.append((opening, sum(tree.insert(call.prompt + call.sampled).fresh for call in calls)))
+        first = tree.insert(calls[0].prompt).fresh
+        added.append((first, sum(tree.insert(call.prompt + call.sampled).fresh for call in calls)))
     rest = added[1:] or added
     opening, later = (sum(column) / len(rest) for column in zip(*rest, strict=True))
     sampled = sum(len(call.sampled) for calls in episodes for call in calls) / len(episodes)
