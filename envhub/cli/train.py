@@ -229,7 +229,8 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
     say("  Look:      envhub ui")
     say(f"  Train on:  {train_on}")
-    say(f"  Serve it:  envhub export {result.run}")
+    say(f"  Serve it:  envhub serve --model run:{result.run}")
+    say(f"  Export:    envhub export {result.run}")
 
 
 def _print_scores(stages: Mapping[str, "Summary"]) -> None:
