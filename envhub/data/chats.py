@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import os
+import pickle
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -278,4 +279,5 @@ def _is_learned(message: Fields) -> bool:
 
 
 def _key(value: Any) -> bytes:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=16).digest()
+    """Equal keys mean equal values. Pickling copies a long prompt, where `repr` would look at each character."""
+    return hashlib.sha256(pickle.dumps(value)).digest()

@@ -1,6 +1,7 @@
 """Telling which of a table's columns make the prompt, and which one is the answer."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -61,9 +62,14 @@ def column_names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
+def label_key(text: str) -> str:
+    """Return what a label's spellings share, apart from case, Unicode form and a full stop."""
+    return unicodedata.normalize("NFKC", text).strip().casefold().removesuffix(".")
+
+
 def is_closed_set(values: Iterable[str]) -> bool:
     """Say whether these are a few short values that keep coming back, as labels do."""
-    counts = Counter(value.strip().casefold() for value in values)
+    counts = Counter(map(label_key, values))
     lone = sum(count == 1 for count in counts.values())
     are_short = all(len(value) <= _LONGEST_LABEL and "\n" not in value for value in counts)
     return are_short and 1 < len(counts) <= MOST_LABELS and lone <= _LONE_SHARE * counts.total()

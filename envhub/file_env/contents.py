@@ -11,7 +11,7 @@ from typing import Any
 from envhub.data.rows import SPLIT_NAMES, column_name
 from envhub.errors import InputError
 from envhub.file_env.advice import recommended, system_prompt
-from envhub.file_env.columns import Columns
+from envhub.file_env.columns import Columns, label_key
 from envhub.file_env.conversations import Log, last_turns
 from envhub.file_env.grading import Grading, choose_grading
 from envhub.file_env.reading import read_conversations
@@ -59,7 +59,7 @@ def read_contents(file: Path, settings: FileSettings) -> Contents:
         turns, final_tools = last_turns(conversations, maker)
     others = [answer for conversation in conversations for answer in conversation.also_right]
     grading = choose_grading([turn.reply for turn in turns], others, columns.answer, settings)
-    labels = {label.casefold(): label for label in grading.labels}
+    labels = {label_key(label): label for label in grading.labels}
     tasks = [
         maker.task(turn, turn.place if final_tools is None else turn.conversation.turns[0], labels) for turn in turns
     ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envhub.errors import InputError
-from envhub.file_env.columns import LABEL_COLUMNS, MOST_LABELS, is_closed_set
+from envhub.file_env.columns import LABEL_COLUMNS, MOST_LABELS, is_closed_set, label_key
 from envhub.file_env.settings import FileSettings, Reward
 from envhub.parts.judge import Judge
 from envhub.rewards.answers import final_answer, one_number
@@ -125,7 +125,7 @@ def _labels(texts: Sequence[str]) -> tuple[str, ...]:
     """List each label once, in its commonest spelling."""
     spellings: dict[str, str] = {}
     for text, _ in sorted(Counter(map(str.strip, texts)).items(), key=lambda pair: (-pair[1], pair[0])):
-        spellings.setdefault(text.casefold(), text)
+        spellings.setdefault(label_key(text), text)
     if len(spellings) > MOST_LABELS:
         raise InputError(
             f"There are {counted(len(spellings), 'label')}. The limit is {MOST_LABELS:,}: use reward=exact."

@@ -49,19 +49,22 @@ class RecordedTools:
                 examples = self._examples[call.key[0]]
                 if conversation.split == "train" and len(examples) < _MOST_SEARCHED:
                     examples.setdefault(call.key, (_words(call.key), call))
-        self._commonest = {key: min(seen, key=lambda text: (-seen[text], text)) for key, seen in results.items()}
+        self._count = len(results)
+        commonest = {key: min(seen, key=lambda text: (-seen[text], text)) for key, seen in results.items()}
+        # A call such as read(id="m1") means something else in each conversation, so it has no usual result.
+        self._usual = {key: text for key, text in commonest.items() if 2 * results[key][text] >= results[key].total()}
 
     def stamp(self) -> str:
         """Hash the calls and their results."""
-        return digest(sorted(digest([key, result]) for key, result in self._commonest.items()))
+        return digest(sorted(digest([key, result]) for key, result in self._usual.items()))
 
     def __len__(self) -> int:
-        return len(self._commonest)
+        return self._count
 
     def result(self, key: CallKey, own: Sequence[RecordedCall], times_before: int) -> str | None:
-        """Return what the call got in this conversation, in order if it recurs, or else most often in the others."""
+        """Return what the call got in this conversation, in order if it recurs, or else its usual result in others."""
         results = [call.result for call in own if call.key == key]
-        return results[min(times_before, len(results) - 1)] if results else self._commonest.get(key)
+        return results[min(times_before, len(results) - 1)] if results else self._usual.get(key)
 
     def similar(self, key: CallKey, own: Sequence[RecordedCall]) -> list[dict[str, Any]]:
         """Return the tool's calls that share most words with this one: the conversation's own, then train's."""

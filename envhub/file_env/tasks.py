@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from envhub.data.rows import warn_of
+from envhub.file_env.columns import label_key
 from envhub.file_env.reading import Conversation
 from envhub.rewards.tool_calls import arguments_of
 from envhub.sdk.frozen import freeze
@@ -54,7 +55,7 @@ class TaskMaker:
     def task(self, turn: Turn, start: int, labels: Mapping[str, str]) -> Task:
         """Make the task whose prompt is the messages before `start`, and whose answer is the turn's reply."""
         conversation, reply = turn.conversation, turn.reply
-        text = labels.get(reply.text.strip().casefold(), reply.text)
+        text = labels.get(label_key(reply.text), reply.text)
         others = conversation.also_right if turn.is_last else ()
         answer = calls_as_text(reply.tool_calls) if reply.tool_calls else [text, *others] if others else text
         before = conversation.messages[:start]
