@@ -4,24 +4,25 @@ OPENAI_BASE_URL=http://127.0.0.1:8471/v1 OPENAI_API_KEY=none python examples/tra
 """
 
 import asyncio
+import logging
 from statistics import fmean
 
 from agents import Agent, AgentsException, ModelSettings, RunConfig, Runner, function_tool
 
 from envhub.client import TrainableModel, gather
 
-HELD_OUT = {"Ana": "north", "Ben": "south", "Chloe": "east", "Dara": "west"}
-TRAINING = {"Eli": "west", "Fay": "north", "Gus": "east", "Hana": "south", "Ivan": "north", "Jo": "east"}
+HELD_OUT = {"Anna": "north", "Ben": "south", "Chloe": "east", "David": "west"}
+TRAINING = {"Emma": "west", "Frank": "north", "Grace": "east", "Henry": "south"}
 DESKS = HELD_OUT | TRAINING
 
 
 @function_tool
-def desk(name: str) -> str:
+def desk(first_name: str) -> str:
     """Where someone sits."""
-    return DESKS.get(name, "unknown")
+    return DESKS.get(first_name, "unknown")
 
 
-agent = Agent(name="reception", tools=[desk], model_settings=ModelSettings(tool_choice="required", max_tokens=32))
+agent = Agent(name="reception", tools=[desk], model_settings=ModelSettings(tool_choice="required", max_tokens=40))
 
 # All that follows is for training. The agent above is as it would be in production.
 
@@ -31,28 +32,29 @@ async def episode(model, name):
         config = RunConfig(model=trajectory.model, tracing_disabled=True)  # Traces would go to OpenAI.
         try:
             result = await Runner.run(agent, f"Where does {name} sit?", run_config=config, max_turns=2)
-        except AgentsException as error:  # Such as a call that was cut off.
-            result = error.run_data
-    looked_up = any(getattr(item, "output", None) == DESKS[name] for item in result.new_items)
-    answered = looked_up and DESKS[name] in trajectory.calls[-1].reply.text
-    trajectory.reward = 0.5 * looked_up + 0.5 * answered
+            items, answer = result.new_items, result.final_output
+        except AgentsException as error:  # The model ran out of tokens or of turns.
+            items, answer = error.run_data.new_items, ""
+    looked_up = any(getattr(item, "output", None) == DESKS[name] for item in items)
+    trajectory.reward = 0.5 * looked_up + 0.5 * (looked_up and DESKS[name] in answer.lower())
     return trajectory
 
 
-async def play(model, names):
-    return await gather([[episode(model, name) for _ in range(8)] for name in names])
+async def play(model, names, times):
+    return await gather([[episode(model, name) for _ in range(times)] for name in names])
 
 
-async def main():
+async def main(steps=5):
     async with TrainableModel("reception") as model:
-        before = await play(model, HELD_OUT)
-        for step in range(1, 7):
-            job = await model.train(await play(model, list(TRAINING)[step % 2 :: 2]), learning_rate=5e-4)
+        before = await play(model, HELD_OUT, 4)
+        for step in range(1, steps + 1):
+            job = await model.train(await play(model, list(TRAINING)[step % 2 :: 2], 8), learning_rate=5e-4)
             print(f"step {step}: reward {job['steps'][0]['reward']:.2f}")
-        after = await play(model, HELD_OUT)
+        after = await play(model, HELD_OUT, 4)
     for name, groups in (("before", before), ("after", after)):
         print(f"held out, {name}: {fmean(one.reward for group in groups for one in group):.2f}")
 
 
 if __name__ == "__main__":
+    logging.getLogger("openai.agents").setLevel(logging.CRITICAL)  # It logs each reply that is cut off.
     asyncio.run(main())

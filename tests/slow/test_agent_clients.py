@@ -83,15 +83,15 @@ def test_langchains_structured_output_is_enforced_on_a_model_that_knows_no_json(
 
 
 def test_the_examples_raise_a_real_models_reward(clients_python):
-    def scores(example):
+    def gain(*arguments):
         settings = {"ENVHUB_SERVER": url, "OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "none"}
-        command = [clients_python, ROOT / "examples" / example]
-        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        command, folder = [clients_python, "-B", *arguments], ROOT / "examples"
+        done = subprocess.run(command, env=os.environ | settings, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return map(float, re.findall(r"held out, \w+: (.*)", done.stdout))
+        before, after = map(float, re.findall(r"held out, \w+: (.*)", done.stdout))
+        return after - before
 
     with in_process("--model", "HuggingFaceTB/SmolLM2-135M-Instruct") as (url, _):
-        for example in ("train_through_server.py", "train_agents_sdk.py"):
-            before, after = scores(example)
-            assert after > before + 0.1, example
+        assert gain("train_through_server.py") > 0.1
+        assert gain("-c", "import asyncio, train_agents_sdk as it; asyncio.run(it.main(steps=4))") > 0.1
     assert len((ROOT / "examples/train_through_server.py").read_text().splitlines()) <= 40
