@@ -10,6 +10,7 @@ import uvicorn
 
 from envhub.web.keys import Keys
 from envhub.web.ports import address, listen
+from envhub_trainer.run.trained import find_trained
 from envhub_trainer.server.app import create_app
 from envhub_trainer.server.config import ServeConfig
 from envhub_trainer.server.service import running
@@ -17,7 +18,8 @@ from envhub_trainer.server.service import running
 
 @contextmanager
 def in_thread(model, keys=None, **settings):
-    with listen("127.0.0.1", 0) as listener, running(ServeConfig(model=model, **settings), print) as service:
+    config = ServeConfig(model=model, **settings)
+    with listen("127.0.0.1", 0) as listener, running(config, print, find_trained(model or "")) as service:
         server = uvicorn.Server(uvicorn.Config(create_app(service, Keys(keys)), log_level="warning", lifespan="off"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         url = address(listener)

@@ -16,7 +16,7 @@ _VIEWER_PORT = 8470
 
 
 def serve(
-    model: Annotated[str | None, Option(help="The base model: a Hugging Face id or a folder.")] = None,
+    model: Annotated[str | None, Option(help="A Hugging Face id, a folder, or run:NAME[@STEP].")] = None,
     host: Annotated[str, Option(help="Any address but loopback needs keys.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8471,
     keys: Annotated[Path | None, Option(metavar="FILE", help="API keys, as one OWNER:KEY a line.")] = None,

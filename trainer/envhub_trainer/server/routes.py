@@ -57,13 +57,14 @@ def models(service: Service) -> APIRouter:
 
     @router.get("")
     def list_models(owner: Owner) -> dict[str, Any]:
-        """The base model, and this key's own."""
-        return {"object": "list", "data": [base, *map(shown, service.models.of(owner))]}
+        """The run that is served, if any, the base model, and this key's own."""
+        shared = [base | {"id": name} for name in service.untrainable]
+        return {"object": "list", "data": [*shared, *map(shown, service.models.of(owner))]}
 
     @router.post("", status_code=201)
     def create_model(new: NewModel, owner: Owner) -> dict[str, Any]:
-        if new.name == config.model:
-            raise Refusal(409, "That is the base model's name.", "name")
+        if new.name in service.untrainable:
+            raise Refusal(409, f"That is the {'base' if new.name == config.model else 'served'} model's name.", "name")
         return shown(service.models.create(owner, new.name, new.fork, new.exist_ok))
 
     @router.delete("/{name}")
@@ -85,8 +86,8 @@ def models(service: Service) -> APIRouter:
     @router.get("/{name:path}")  # Last, because the base model's name may hold slashes.
     def get_model(name: str, owner: Owner) -> dict[str, Any]:
         """With its `step`, and the steps of its `checkpoints`. Takes any name that a chat does."""
-        if name == config.model:
-            return base
+        if name in service.untrainable:
+            return base | {"id": name}
         service.models.resolve(owner, name)
         return shown(service.models.find(owner, re.split("[@+]", name)[0])) | {"id": name}
 

@@ -20,16 +20,19 @@ from envhub_trainer.backends.checkpoints import Checkpoints, Position
 from envhub_trainer.backends.local import load_backend
 from envhub_trainer.backends.planning import make_plan
 from envhub_trainer.backends.vllm_servers import given_servers
+from envhub_trainer.run.trained import TrainedAdapter
 from envhub_trainer.server.chat.completer import Completer
 from envhub_trainer.server.chat.transcripts import Transcripts
 from envhub_trainer.server.completions import CompletionStore
 from envhub_trainer.server.config import ServeConfig
 from envhub_trainer.server.database import Database
+from envhub_trainer.server.deployed import Deployed, config_for
 from envhub_trainer.server.jobs import Jobs
 from envhub_trainer.server.models import Models
 from envhub_trainer.server.shared_model import SharedModel
 from envhub_trainer.server.tinker.start import tinker_api
 from envhub_trainer.server.worker import JobWorker
+from envhub_trainer.tokens.compact import FixedPrompt
 
 _FIXED = ("model", "lora_rank", "lora_alpha", "template")
 
@@ -60,14 +63,23 @@ class Service:
     models: Models
     jobs: Jobs
     completer: Completer
+    deployed: Deployed | None
     transcripts: Transcripts
     metrics: Metrics
     is_healthy: Callable[[], bool]
     tinker: APIRouter
 
+    @property
+    def untrainable(self) -> list[str]:
+        """The names of the models that every key can ask."""
+        return [*([self.deployed.name] if self.deployed else []), str(self.config.model)]
+
 
 @contextmanager
-def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service]:
+def running(
+    config: ServeConfig, say: Callable[[str], None], trained: TrainedAdapter | None = None
+) -> Iterator[Service]:
+    config = config_for(trained, config) if trained else config
     with ExitStack() as stack:
         given = stack.enter_context(given_servers(config))
         served = given[0].client.base_source if given else None
@@ -95,12 +107,18 @@ def running(config: ServeConfig, say: Callable[[str], None]) -> Iterator[Service
         for undo in (thread.join, jobs.arrived.set, worker.stopping.set):
             stack.callback(undo)
         tinker = stack.enter_context(tinker_api(config, folder, backend, shared_model, models, metrics.sampled.inc))
+        # A compact model's merged weights are a base model, whose folder says what its prompts leave out.
+        completer = Completer(
+            config, backend.renderer.compacted(FixedPrompt.read(Path(base))), shared_model, completions
+        )
+        deployed = Deployed.load(trained, folder, completer) if trained else None
         yield Service(
             config,
             folder,
             models,
             jobs,
-            Completer(config, backend.renderer, shared_model, completions),
+            completer,
+            deployed,
             transcripts,
             metrics,
             thread.is_alive,

@@ -11,6 +11,7 @@ from envhub.web.keys import VARIABLE, read_keys
 from envhub.web.ports import address, listen
 from envhub_trainer.hardware.launch import require_one_process, require_training
 from envhub_trainer.run.signals import terminable
+from envhub_trainer.run.trained import find_trained
 from envhub_trainer.server.config import ServeConfig
 
 
@@ -19,8 +20,7 @@ def serve(config: ServeConfig, host: str, port: int, keys_file: Path | None, say
     keys = read_keys(keys_file)
     if not keys and not is_loopback(host):
         raise InputError(f"Any address but this machine's own needs API keys. Give --keys FILE, or set {VARIABLE}.")
-    if (config.model or "").startswith("run:"):
-        raise InputError("The server takes a base model, not a run. Its users make their own adapters.")
+    trained = find_trained(config.model or "")
     require_training("The server")
     with terminable(), listen(host, port) as listener:
         import uvicorn
@@ -28,10 +28,10 @@ def serve(config: ServeConfig, host: str, port: int, keys_file: Path | None, say
         from envhub_trainer.server.app import create_app
         from envhub_trainer.server.service import running
 
-        with running(config, say) as service, suppress(KeyboardInterrupt):
+        with running(config, say, trained) as service, suppress(KeyboardInterrupt):
             quiet = {"log_level": "warning", "lifespan": "off", "ws": "none", "server_header": False}
             patient = {"timeout_keep_alive": 75, "timeout_graceful_shutdown": 5, "backlog": 4096}
             options: dict[str, Any] = quiet | patient
-            say(f"Models are kept in {service.folder}")
+            say(str(service.deployed or f"Models are kept in {service.folder}"))
             say(f"Serving at {address(listener)}/v1, with the API's manual at /docs (Ctrl-C stops it)")
             uvicorn.Server(uvicorn.Config(create_app(service, keys), **options)).run([listener])

@@ -64,8 +64,15 @@ class Lanes:
 
 class Completer:
     def __init__(
-        self, config: ServeConfig, renderer: Renderer, shared_model: SharedModel, completions: CompletionStore
+        self,
+        config: ServeConfig,
+        renderer: Renderer,
+        shared_model: SharedModel,
+        completions: CompletionStore,
+        constrain: bool = False,
     ) -> None:
+        """With `constrain`, every reply keeps to its request's grammar, whether the request asks for that or not."""
+        self._constrain = constrain
         self.config, self.renderer, self.shared_model, self.completions = config, renderer, shared_model, completions
         self._context = min(config.max_context or shared_model.sampler.max_context, shared_model.sampler.max_context)
         self._efforts, self._lanes = parameters.Efforts(renderer, config.template), Lanes()
@@ -99,7 +106,7 @@ class Completer:
     def _calls(self, chat: ChatRequest, adapter: Adapter, listener: Listener) -> list[Call]:
         seen, options = chat.observation(), self._efforts.options(chat.reasoning_effort)
         _refuse_far_over(seen, self._context)
-        renderer, constrain = self._efforts.renderer(options), parameters.is_constrained(chat)
+        renderer, constrain = self._efforts.renderer(options), self._constrain or parameters.is_constrained(chat)
         earlier, lane = self.completions.earlier(adapter.model, seen, options), self._lanes.lane(seen)
         seed = secrets.randbits(62) if chat.seed is None else chat.seed
         is_led = not constrain and seen.tool_choice not in (None, "auto", "none")

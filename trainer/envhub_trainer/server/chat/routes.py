@@ -103,7 +103,7 @@ class _Desk:
         answering.add_done_callback(lambda _: (watching.cancel(), news.set()))
         # The status waits for the first token, so that a bad prompt gets a 400 and not a broken stream.
         await news.wait()
-        kept = choice_ids(writer.name, count) if request.model != self._service.config.model else []
+        kept = choice_ids(writer.name, count) if request.model not in self._service.untrainable else []
         headers = {COMPLETIONS_HEADER: " ".join(kept)}
         if not answering.done():
             unbuffered = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -115,6 +115,8 @@ class _Desk:
         return Response(body, headers=headers, media_type=media_type)
 
     def count_tokens(self, request: MessagesRequest, owner: str) -> int:
+        if (deployed := self._service.deployed) and request.model == deployed.name:
+            return deployed.completer.count_tokens(request.chat(), deployed.adapter)
         return self._service.completer.count_tokens(request.chat(), self._adapter(owner, request.model))
 
     def _answer(self, request: AnyRequest, owner: str, name: str, listener: Listener) -> Answer:
@@ -123,7 +125,7 @@ class _Desk:
             chat = request.chat(service.transcripts.history(owner, previous) if previous else ())
             adapter, answer = self._sample(chat, owner, name, listener)
         service.metrics.sampled.inc(answer.output_tokens)
-        model = None if chat.model == service.config.model else adapter.model
+        model = None if chat.model in service.untrainable else adapter.model
         tag = re.search(rf"\+({TAG})\Z", chat.model) if model and len(answer.replies) == 1 else None
         history_from = request.history_from if isinstance(request, ResponsesRequest) else None
         if tag or history_from is not None:
@@ -132,6 +134,8 @@ class _Desk:
         return answer
 
     def _sample(self, chat: ChatRequest, owner: str, name: str, listener: Listener) -> tuple[Adapter, Answer]:
+        if (deployed := self._service.deployed) and chat.model == deployed.name:
+            return deployed.adapter, deployed.answer(chat, name, listener)
         adapter = self._adapter(owner, chat.model)
         while True:
             try:
