@@ -172,5 +172,7 @@ def test_what_a_call_format_cannot_enforce_is_refused():
     assert grammar_of(seen, "qwen3")
     with pytest.raises(InputError, match=r"the tool 'dial'.*cannot enforce 'pattern'"):
         grammar_of(seen, "gemma4")
+    with pytest.raises(InputError, match=r"the tool 'write'.*maxLength over 1,000"):
+        grammar_of(asking(tools=tools(write={"properties": {"text": {"type": "string", "maxLength": 1001}}})), "gemma4")
     with pytest.raises(InputError, match="Leave constrain off"):
         grammar_of(seen, "gptoss")

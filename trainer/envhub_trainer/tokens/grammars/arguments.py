@@ -10,6 +10,8 @@ from envhub_trainer.tokens.grammars.schemas import DEEPEST, Schema, Unsupported,
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MOST_ALTERNATIVES = 256
+_LONGEST_BOUND = 1000
+"""Outside JSON, llguidance takes time in proportion to a bound on a string's length."""
 _JSON_ONLY = (
     *("allOf", "pattern", "format", "prefixItems", "patternProperties", "minProperties", "maxProperties"),
     *("not", "if", "contains", "uniqueItems", "propertyNames", "dependentRequired", "dependentSchemas"),
@@ -156,6 +158,8 @@ def _members(schema: Schema, names: str) -> Sequence[tuple[str, Any, bool]]:
 def _sized(schema: Schema) -> str:
     """Match the texts that have a length that a string's schema allows."""
     _refuse_json_only(schema)
+    if max(schema.get("minLength", 0), schema.get("maxLength", 0)) > _LONGEST_BOUND:
+        raise Unsupported(f"this model's call format cannot enforce a minLength or maxLength over {_LONGEST_BOUND:,}")
     return f"/(?s:.{{{int(schema.get('minLength', 0))},{schema.get('maxLength', '')}}})/"
 
 
