@@ -43,9 +43,8 @@ class TicTacToe(envhub.Env):
     max_turns = 5
     baselines: ClassVar[dict[str, Any]] = {"first-free": first_free, "fixed-order": fixed_order}
     recommended: ClassVar[dict[str, Any]] = {
-        "constrain": True,
-        "steps": 220,
-        "groups": 12,
+        "steps": 80,
+        "groups": 5,
         "group_size": 10,
         "spare_groups": 0,
         "max_tokens": 2,
@@ -54,7 +53,7 @@ class TicTacToe(envhub.Env):
         "entropy_floor": 0.9,
         "natural_step": 0.06,
         "natural_after": 20,
-        "eval_every": 20,
+        "eval_every": 10,
         "sft": {"eval_every": 0},
     }
 
