@@ -18,6 +18,8 @@ def aids_of(name: str, folder: Path, settings: EvalSettings, store: Store) -> di
     is_compact = (folder / _COMPACT_FILE).exists()
     if settings.compact and not is_compact:
         raise InputError(f"{name} was not trained with compact, so nothing says what its prompts may leave out.")
+    if settings.compact is False and is_compact and (folder / "config.json").exists():
+        raise InputError(f"The chat template of {name} always makes prompts compact. Evaluate its run or its adapter.")
     chosen = {
         "constrain": _trained_constrained(folder, store) if settings.constrain is None else settings.constrain,
         "compact": is_compact and settings.compact is not False,

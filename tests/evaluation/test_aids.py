@@ -28,6 +28,9 @@ def test_a_folder_plays_as_it_was_trained_unless_the_user_says(tmp_path):
     mark_constrained(tmp_path)
     (tmp_path / "compact.json").touch()
     assert aids(tmp_path) == ["compact", "constrain"] and aids(tmp_path, constrain=False, compact=False) == []
+    (tmp_path / "config.json").touch()
+    with pytest.raises(envhub.InputError, match="always makes prompts compact"):
+        aids(tmp_path, compact=False)
 
 
 def test_a_folder_inside_a_run_goes_by_the_runs_settings():
