@@ -1,6 +1,6 @@
 """Load a log whose requests repeat a 4,000-token prompt: python benchmarks/large_log.py [--requests 100000]
 
-The log takes 1.9 GB of a temporary folder. Each reader runs in a new process. Needs Linux.
+The log takes 2.4 GB of a temporary folder. Each reader runs in a new process. Needs Linux.
 """
 
 import argparse

@@ -93,7 +93,8 @@ def distinct_turns(conversations: Sequence[Conversation], maker: TaskMaker, whol
     """List each assistant turn once. A repeated row of a split in `whole` stays, as a published test counts it."""
     turns: dict[str, Turn] = {}
     rows: set[str] = set()
-    repeats, kept = [], []
+    repeats: list[Turn] = []
+    kept: list[Turn] = []
     for conversation in conversations:
         for turn in maker.turns(conversation):
             turns.setdefault(turn.digest, turn)
