@@ -86,7 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("--restamp", action="store_true")
     given = parser.parse_args()
     with Store() as store:
-        for name in given.envs or references.folders():
+        for name in given.envs or [name for name, folder in references.folders().items() if folder.exists()]:
             models = [f"run:{given.run}"] if given.run else given.model
             for result, episodes in restamped(store, name) if given.restamp else played(store, name, models):
                 ship(name, result, episodes)

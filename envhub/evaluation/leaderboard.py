@@ -169,11 +169,12 @@ def labels(players: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
         namesakes.setdefault(name, []).append(own)
     disputed = {name: disagreements(group) for name, group in namesakes.items()}
 
-    def notes(name: str, own: Mapping[str, Any]) -> list[str]:
-        aids = [word for setting, word in AIDS.items() if own.get(setting)]
-        return aids + [f"{key} {own[key]}" for key in disputed[name] if key not in AIDS and own.get(key) is not None]
+    def label(name: str, own: Mapping[str, Any]) -> str:
+        aided = labelled(name, [word for setting, word in AIDS.items() if own.get(setting)])
+        notes = [f"{key} {own[key]}" for key in disputed[name] if key not in AIDS and own.get(key) is not None]
+        return f"{aided} ({', '.join(notes)})" if notes else aided
 
-    return [labelled(name, notes(name, own)) for name, own in players]
+    return [label(name, own) for name, own in players]
 
 
 def disagreements(records: Sequence[Mapping[str, Any]]) -> list[str]:

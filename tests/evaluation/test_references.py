@@ -14,15 +14,17 @@ from envhub.web.app import create_app
 pytestmark = pytest.mark.references
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIRST_PARTY = ["tic-tac-toe", "2048", "temporal-clue", "python-math", "order-desk", "email-search"]
+WITH_REFERENCES = [*FIRST_PARTY, "reasoning-gym", "textarena"]
 
 
-@pytest.mark.parametrize("name", references.folders())
+@pytest.mark.parametrize("name", WITH_REFERENCES)
 def test_every_environment_has_them_even_before_it_is_installed(cli, name):
     assert {one.model for one in references.shipped(name) if one.scores.complete} >= {"random", "expert", BASE}
     assert BASE in cli("info", name)[1]
 
 
-@pytest.mark.parametrize("name", sorted(references.folders().keys() - {"reasoning-gym", "textarena"}))
+@pytest.mark.parametrize("name", FIRST_PARTY)
 def test_each_baseline_stands_on_the_experts_board(name):
     exams = {one.model: one.exam for one in references.shipped(name) if one.exam.tasks > 20}
     assert {exams[baseline] == exams["expert"] for baseline in load(name)[1].baselines} == {True}
@@ -68,7 +70,7 @@ def test_one_can_be_seen_and_exported_but_not_deleted(cli, tmp_path):
     assert (tmp_path / "site" / f"result-{one.id}.html").exists()
 
 
-@pytest.mark.parametrize("name", references.folders())
+@pytest.mark.parametrize("name", WITH_REFERENCES)
 def test_every_failure_of_the_random_player_says_what_was_wanted_and_why(cli, name):
     random = next(one for one in references.shipped(name) if one.model == "random")
     failures = json.loads(cli("results", "show", random.id, "--json")[1])["failures"]
