@@ -118,6 +118,7 @@ def test_a_bad_config_file_is_refused_with_its_cause(cli, tmp_path, text, cause)
     assert code == 2 and cause in err
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_checkpoint_that_resume_continues(cli, tiny_model):
     command = [sys.executable, "-m", "envhub", "train", "tic-tac-toe", "--model", tiny_model, "--steps", "100000"]
     # A shell's background job ignores SIGINT, and its children inherit that.

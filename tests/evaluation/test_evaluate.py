@@ -176,7 +176,7 @@ def test_an_endpoint_that_stays_down_is_given_up_on():
     assert (scores.reward, scores.errors, scores.missing, scores.complete) == (None, 32, 468, False)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_evaluation_resumes_without_paying_twice_and_needs_no_torch(how):
     answered, stalled, release, lock = Counter(), threading.Semaphore(0), threading.Event(), threading.Lock()
 
