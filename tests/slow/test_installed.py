@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from envhub_trainer.hardware.devices import cpu_has_bfloat16
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
@@ -50,4 +52,4 @@ def test_an_install_outside_the_checkout_trains(source, tmp_path):
     assert [Path(file).is_relative_to(packages) for file in run(python, "-c", code, cwd=tmp_path).split()] == [True] * 2
     out = run(tmp_path / "venv/bin/envhub", "train", "tic-tac-toe", "--steps", 2, "-n", 8, "--json", cwd=tmp_path)
     result = json.loads(out)
-    assert result["steps"] == 2 and result["logprob_gap"] < 1e-3
+    assert result["steps"] == 2 and result["logprob_gap"] < (1 if cpu_has_bfloat16() else 1e-3)

@@ -89,7 +89,7 @@ def test_with_less_concurrency_than_episodes_no_wave_waits_for_those_in_the_queu
         (TrainConfig, {}, None, "mixed"),
         (SftConfig, {}, None, "mixed"),
         (ModelConfig, {}, None, "float32"),
-        (TrainConfig, {"natural_step": 0.1}, None, "float32"),
+        (TrainConfig, {"vllm_url": "http://127.0.0.1:9"}, None, "float32"),
         (TrainConfig, {"dtype": "float32"}, None, "float32"),
         (TrainConfig, {"resume": True}, "mixed", "mixed"),
         (TrainConfig, {"resume": True}, "float32", "float32"),

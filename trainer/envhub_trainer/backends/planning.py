@@ -89,12 +89,18 @@ def make_plan(
 
 
 def _mixes_on_cpu(config: ModelConfig, device: torch.device, shape: Shape, began_in: str | None) -> bool:
-    """Tell whether `auto` means mixed here. A server stays in float32, where a reply does not depend on its batch."""
+    """Tell whether `auto` means mixed here. It does only where sampling in lockstep makes that repeat."""
     if config.dtype != "auto" or device.type != "cpu" or not isinstance(config, RunConfig):
         return False
-    if config.quantize or getattr(config, "natural_step", 0) or (config.resume and began_in != "mixed"):
+    if isinstance(config, SamplingConfig) and (config.vllm_url or _asks_for_vllm(config) or config.vllm_command):
+        return False
+    if config.quantize or (config.resume and began_in != "mixed"):
         return False
     return shape.width >= _NARROWEST_MIXED and devices.cpu_has_bfloat16()
+
+
+def _asks_for_vllm(sampling: SamplingConfig) -> bool:
+    return sampling.backend == "vllm" or bool(sampling.alternate)
 
 
 def _noting(plan: Plan, note: str | None) -> Plan:
@@ -122,7 +128,7 @@ def _with_sampler(
 ) -> Plan:
     if sampling.vllm_url:
         return replace(plan, backend="vllm", placement=Placement((), bool(sampling.alternate)))
-    asked = sampling.backend == "vllm" or sampling.alternate
+    asked = _asks_for_vllm(sampling)
     if sampling.backend == "local" or not (asked or plan.device.startswith("cuda") or sampling.vllm_command):
         return plan
     command, context = find_command(sampling.vllm_command), max_model_len(config.max_context, shape.context)

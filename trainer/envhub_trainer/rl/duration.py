@@ -56,8 +56,9 @@ def forward_tokens(episode: EpisodeTokens, config: TrainConfig, steps: int, scor
     """Return the cost of `steps` of RL and of `scored` held-out episodes, in tokens of a forward pass."""
     drawing = (_DECODED - 1) * episode.sampled
     in_step = episode.common + config.groups * (episode.opening + config.group_size * episode.later)
+    natural = min(steps, max(0, config.steps - config.natural_after)) if config.natural_step else 0
     step = (1 + _LEARNED) * in_step + config.groups * config.group_size * drawing
-    return steps * step + scored * (episode.opening + episode.later + drawing)
+    return steps * step - natural * (_LEARNED - 1) * in_step + scored * (episode.opening + episode.later + drawing)
 
 
 def estimate_seconds(run: Run[TrainConfig], imitated: Sequence[Sequence[Datum]]) -> float | None:
@@ -65,9 +66,8 @@ def estimate_seconds(run: Run[TrainConfig], imitated: Sequence[Sequence[Datum]])
     config, steps = run.config, run.steps - run.position.step - bool(imitated)
     if config.server or run.local_backend.learner.network.device.type != "cpu" or run.position.step >= run.steps:
         return None
-    length, began = min(_TIMED_TOKENS, run.context), time.perf_counter()
-    run.local_backend.learner.logprobs([1] * length)
-    if (seconds := time.perf_counter() - began) < _QUICK_PASS:
+    length = min(_TIMED_TOKENS, run.context - 1)
+    if (seconds := min(_time_a_pass(run, length) for _ in range(2))) < _QUICK_PASS:  # The first also prepares weights.
         return None
     assert run.env
     checks = 1 + bool(imitated) + (not run.history) + (steps // config.eval_every if config.eval_every else 0)
@@ -75,6 +75,12 @@ def estimate_seconds(run: Run[TrainConfig], imitated: Sequence[Sequence[Datum]])
     imitation = sum(_distinct(call for datum in batch for call in datum.calls) for batch in imitated)
     episode = count_tokens(_sample_episodes(run))
     return seconds / length * (forward_tokens(episode, config, steps, scored) + _LEARNED * imitation)
+
+
+def _time_a_pass(run: Run[TrainConfig], length: int) -> float:
+    began = time.perf_counter()
+    run.local_backend.learner.forward([Datum.of([Tokens((1,) * length, (1,), (0.0,), -1)], 0.0)])
+    return time.perf_counter() - began
 
 
 def _distinct(calls: Iterable[Tokens]) -> int:
