@@ -20,7 +20,7 @@ def test_every_registered_environment_passes_the_check_replays_its_references_an
         code, _, err = cli("verify", reference["id"])
         assert code == 0, err
     small = ("--steps", 1, "--groups", 1, "--group-size", 4, "-n", 1, "--max-tokens", 12, "-o", "max_context=700")
-    small += ("-o", "warm_start=false", "-o", "dtype=float32")
+    small += ("-o", "dtype=float32")
     code, out, err = cli("train", name, "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", *small, "--json")
     assert code == 0, err
     result = json.loads(out)

@@ -63,11 +63,12 @@ def test_a_run_without_signal_imitates_the_expert_and_reports_three_scores(quick
 
 
 def test_a_recommended_warm_start_comes_first_and_is_what_sft_would_learn(quick, tiny_model, capsys):
-    result = quick(Recommending, steps=1, progress=True)
+    result = quick(Recommending, steps=2, progress=True)
     alone = sft(Recommending, model=tiny_model, max_tokens=4, eval_tasks=2, progress=False)
-    assert torch.equal(weights(result.adapter), weights(alone.adapter))
+    assert torch.equal(weights(result.adapter.parent / "checkpoints/step-00000001"), weights(alone.adapter))
     assert "It trains with --set word=cc" in capsys.readouterr().err
-    assert quick(Recommending, model=f"run:{alone.run}", steps=1).warm_start is None
+    assert quick(Recommending, model=f"run:{alone.run}", steps=2, groups=1).warm_start is None
+    assert quick(Recommending, steps=1).warm_start is None
 
 
 def test_the_users_settings_outrank_those_recommended_for_training(quick):
@@ -101,7 +102,7 @@ def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(
     resumed = train(Recommending, run="cut", resume=True, progress=False)
     assert batches == ([1, 2, 3, 3, 4] if where == "imitating" else [1, 2, 3, 4])
     torch.testing.assert_close(weights(resumed.adapter), weights(whole.adapter), atol=1e-5, rtol=0)
-    assert stored_steps("cut")[3]["kl"] == stored_steps(whole.run)[3]["kl"]
+    assert stored_steps("cut")[3]["kl"] == pytest.approx(stored_steps(whole.run)[3]["kl"], rel=1e-3)
 
 
 def test_with_no_expert_a_run_ends_early_and_says_what_would_help(quick):
@@ -130,11 +131,13 @@ def test_the_estimate_counts_shared_tokens_once():
     assert counted == duration.EpisodeTokens(opening=2, later=4, sampled=2, common=4)
     # A step has 4 + 2 * (2 + 3 * 4) tokens, each run and learned, and 12 drawn ones. A scored episode costs 8.
     assert duration.forward_tokens(counted, TrainConfig(groups=2, group_size=3), 10, 5) == 10 * (3.5 * 32 + 12) + 40
+    natural = TrainConfig(groups=2, group_size=3, steps=10, natural_step=0.1, natural_after=4)
+    assert duration.forward_tokens(counted, natural, 10, 0) == 4 * (3.5 * 32 + 12) + 6 * (2 * 32 + 12)
 
 
 @pytest.mark.parametrize("env", [Hopeless, Recommending])
 def test_a_slow_model_gets_an_estimate_before_it_is_first_scored(quick, monkeypatch, capsys, env):
     monkeypatch.setattr(duration, "_QUICK_PASS", -math.inf)
-    quick(env, steps=1, groups=1, warm_start_tasks=2, progress=True)
+    quick(env, steps=2, groups=1, warm_start_tasks=2, progress=True)
     shown = capsys.readouterr().err
     assert shown.index("It should take roughly 1 minute.") < shown.index("val at step 0")

@@ -94,7 +94,9 @@ def resolve_settings(
             given = given | {"env": layered(advised, asked.env)}
             env = environment_for(source, validate(kind, given, "Training settings"))
         origin = _find_origin(store, asked)
-        layers = _recommended(kind, env, origin), origin.inherited if origin else {}, given
+        # The run that it starts from may have been the warm start, and one step has no room for that and for RL.
+        may_skip_warm_start = bool(origin) or getattr(asked, "steps", None) == 1
+        layers = _recommended(kind, env, may_skip_warm_start), origin.inherited if origin else {}, given
         subject = env.name if env else Path(given["data"]).name
         full = layered(*layers, {"model": origin.base} if origin else {})
         config = validate(kind, full, f"Settings that {subject} recommends")
@@ -104,7 +106,7 @@ def resolve_settings(
     return RunSettings(config.model_copy(update={"run": run_folder(name).name}), env, subject, origin, stored, advised)
 
 
-def _recommended(kind: type[RunConfig], env: Environment | None, origin: Origin | None) -> dict[str, Any]:
+def _recommended(kind: type[RunConfig], env: Environment | None, may_skip_warm_start: bool) -> dict[str, Any]:
     """Return what an environment recommends. Its table `sft` is for that command and for a warm start alike."""
     advice = {key: value for key, value in (env.recommended if env else {}).items() if key != "env"}
     for_sft = advice.pop("sft", {})
@@ -113,7 +115,7 @@ def _recommended(kind: type[RunConfig], env: Environment | None, origin: Origin 
         return layered(
             shared, {short: advice[name] for name, short in IMITATION_SETTINGS.items() if name in advice}, for_sft
         )
-    if origin and advice.get("warm_start"):  # The run that it starts from may have been the warm start.
+    if may_skip_warm_start and advice.get("warm_start"):
         advice["warm_start"] = "auto"
     return {name: for_sft[short] for name, short in IMITATION_SETTINGS.items() if short in for_sft} | advice
 
