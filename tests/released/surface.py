@@ -275,7 +275,7 @@ def _literals(annotation):
 def _first_party():
     classes = {}
     for file in sorted(_ENVIRONMENTS.glob("*/pyproject.toml")):
-        targets = tomllib.loads(file.read_text())["project"]["entry-points"]["envhub.environments"]
+        targets = tomllib.loads(file.read_text())["project"]["entry-points"].get("envhub.environments", {})
         classes |= {name: pkgutil.resolve_name(target) for name, target in targets.items()}
     return classes
 
@@ -306,7 +306,7 @@ def _route(operation, schemas):
         for parameter in operation.get("parameters", ())
         if parameter["in"] != "path"
     }
-    if body := operation.get("requestBody"):
+    if "application/json" in (body := operation.get("requestBody", {})).get("content", ()):
         parameters["body"] = _field(body["content"]["application/json"]["schema"], body.get("required"), schemas)
     return {"parameters": parameters, "status": min(operation["responses"])}
 
