@@ -21,7 +21,8 @@ def test_every_shape_gives_the_exact_product_packed_or_not(dtype):
     torch.manual_seed(0)
     for shape, pack in itertools.product([(5, 7), (301, 227)], (True, False)):
         weight = torch.randint(-1, 2, shape).float()
-        matrix = Matrix(weight.to(dtype), pack)
+        matrix = Matrix(torch.ones(shape, dtype=dtype), pack)
+        matrix.refill(weight.to(dtype))
         assert matrix.is_packed == (pack and shape[0] > 5 and cpu_multiplies(dtype))
         for rows in (0, 1, 9, 300):
             inputs = torch.randint(-1, 2, (rows, shape[1] + 3)).float()[:, 3:]

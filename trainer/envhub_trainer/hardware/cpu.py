@@ -14,6 +14,12 @@ def prefer_huge_pages() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def limit_onednn_caches() -> None:
+    """oneDNN keeps 0.6 MB of code for each shape of product, by default for 1,024. It counts only before the first."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "192")
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it hands each back, and every tensor pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from envhub.errors import InputError
+from envhub_trainer.hardware.cpu import limit_onednn_caches
 from envhub_trainer.hardware.threads import fit_threads
 from envhub_trainer.model.attention import BLOCKS, Implementation, Unsupported
 from envhub_trainer.model.cpu.engine import CpuEngine, can_fuse
@@ -73,6 +74,7 @@ class Network:
         """The LoRA that runs in place of its own, if any."""
         self._back_to_own = ExitStack()
         _avoid_cudnn_attention(self.device)
+        limit_onednn_caches()
         if tree:
             self._switch_to_trees(fuse)
             self._switch_to_flash(self.device)

@@ -23,7 +23,14 @@ class Matrix:
     def __init__(self, weight: Tensor, pack: bool = True) -> None:
         self.dtype = weight.dtype
         self.is_packed = pack and weight.numel() >= _FEWEST_WEIGHTS and cpu_multiplies(weight.dtype)
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if self.is_packed else weight
+        self._weight = self._laid_out(weight)
+
+    def refill(self, weight: Tensor) -> None:
+        """Take new values in the same memory. New memory at each step would riddle the heap."""
+        self._weight.copy_(self._laid_out(weight))
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if self.is_packed else weight
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return `inputs @ weight.T`, in the weight's type. Autograd must not see it."""

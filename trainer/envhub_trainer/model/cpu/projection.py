@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from envhub_trainer.hardware.devices import cpu_multiplies
 from envhub_trainer.model.cpu.product import SAME_FROM_ROWS, Matrix
-from envhub_trainer.model.guest_lora import factors_of
+from envhub_trainer.model.guest_lora import Factors, factors_of
 from envhub_trainer.model.precision import half_product
 
 
@@ -68,9 +68,14 @@ class Projection(ABC):
 class MergedProjection(Projection):
     """In float32, the LoRAs are added into a copy of the weights, and then cost nothing."""
 
+    def __init__(self, modules: Sequence[Any]) -> None:
+        super().__init__(modules)
+        self._active: list[Factors] = []
+        self._matrix = Matrix(self._merged())
+
     def follow_lora(self, is_on: bool) -> None:
         self._active = self._loras if is_on else []
-        self._matrix = Matrix(self._merged())
+        self._matrix.refill(self._merged())
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._filled(out, self._matrix(inputs), residual)
