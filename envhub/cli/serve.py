@@ -27,7 +27,7 @@ def serve(
         list[str] | None, Option("--option", "-o", metavar="KEY=VALUE", help="Any setting in the docs. Repeatable.")
     ] = None,
 ) -> None:
-    """Serve trainable models to any OpenAI client."""
+    """Serve trainable models to OpenAI's, Anthropic's and Tinker's clients."""
     from envhub.validation import validate
     from envhub_trainer.config import layered, normalized
     from envhub_trainer.server.config import ServeConfig

@@ -64,6 +64,50 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     assert done.returncode == 0 and re.search(r"\d+ generated", done.stdout), done.stdout[-5000:] + done.stderr
 
 
+def spoiled(value):
+    """Yield copies of a JSON value, each with one part replaced by something of another type."""
+    yield from (odd for odd in (None, 1, "", [[]], {"type": {}}) if odd != value)
+    if isinstance(value, dict):
+        yield from (value | {key: odd} for key, part in value.items() for odd in spoiled(part))
+    elif isinstance(value, list):
+        yield from ([*value[:at], odd, *value[at + 1 :]] for at, part in enumerate(value) for odd in spoiled(part))
+
+
+def test_no_spoiled_part_of_a_request_is_a_server_error(tiny_model):
+    """Schemathesis cannot reach these parts, which the manual describes only as objects."""
+    schema = {"type": "object", "properties": {"a": {"enum": ["b"]}}}
+    requests = {
+        "responses": {
+            "input": [
+                {"role": "user", "content": [{"type": "input_text", "text": "Go"}]},
+                {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+                {"type": "function_call", "call_id": "c", "name": "up", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "c", "output": "Done"},
+            ],
+            "tools": [{"type": "function", "name": "up", "strict": True, "parameters": schema}],
+            "tool_choice": {"type": "function", "name": "up"},
+        },
+        "messages": {
+            "system": [{"type": "text", "text": "Be brief"}],
+            "messages": [
+                {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "up", "input": {}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Done"}]},
+            ],
+            "tools": [{"name": "up", "input_schema": schema}],
+        },
+        "chat/completions": {
+            "messages": GO,
+            "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        },
+    }
+    with in_thread(tiny_model, max_tokens=1) as (url, _), httpx.Client(base_url=url, trust_env=False) as http:
+        for route, request in requests.items():
+            bodies = [request, *(body for body in spoiled(request) if isinstance(body, dict))]
+            statuses = [http.post(f"/v1/{route}", json={"model": tiny_model} | body).status_code for body in bodies]
+            failed = [body for body, status in zip(bodies, statuses, strict=True) if status not in (200, 400)]
+            assert statuses[0] == 200 and not failed
+
+
 def test_the_server_samples_on_vllm_from_each_models_own_adapter(small_vllm_url):
     async def main(url):
         async with TrainableModel("a", url) as model, TrainableModel("b", url):
@@ -75,7 +119,9 @@ def test_the_server_samples_on_vllm_from_each_models_own_adapter(small_vllm_url)
             for _ in range(2):
                 group = [Trajectory([one.completion_id], one.index) for one in (await chat("a", n=2)).choices]
                 assert (await model.train([group], learning_rate=1e-3))["steps"][0]["logprob_gap"] < 1e-3
-            await chat("a")
+            streamed = [chunk async for chunk in await chat("a", stream=True, temperature=0)]
+            plain = (await chat("a", temperature=0)).choices[0].message.content
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in streamed) == plain
             with httpx.Client(base_url=f"{small_vllm_url}/v1", trust_env=False) as vllm:  # As after its restart.
                 for loaded in [one for one in vllm.get("/models").json()["data"] if one["parent"]]:
                     vllm.post("/unload_lora_adapter", json={"lora_name": loaded["id"]})

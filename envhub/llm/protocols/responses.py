@@ -214,13 +214,12 @@ class _ResponsesWriter(Writer):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _output(self, reply: Reply) -> list[_Item]:
-        message = reply.message
+        message, status = reply.message, "incomplete" if reply.cut_off else "completed"
         items = [self._item("reasoning", message.reasoning)] if message.reasoning else []
         if message.text or not message.tool_calls:
-            status = "incomplete" if reply.cut_off else "completed"
             items.append(self._item("text", message.text, reply.logprobs or ()) | {"status": status})
         return items + [
-            {"type": "function_call", "id": f"fc_{self._key}_{place}", "call_id": call.id, "status": "completed"}
+            {"type": "function_call", "id": f"fc_{self._key}_{place}", "call_id": call.id, "status": status}
             | {"name": call.name, "arguments": call.arguments}
             for place, call in enumerate(message.tool_calls)
         ]
