@@ -1,6 +1,7 @@
 """Any OpenEnv server as a conversation. Its tools become the model's, and any other action becomes one tool."""
 
 import json
+import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -32,9 +33,9 @@ class Foreign(RemoteEnv):
     class Config(envhub.Config):
         system: str | None = None
         """The system prompt. By default, the server's description of itself."""
-        reset: dict[str, JsonValue] = Field(default_factory=dict)
+        reset: dict[str, JsonValue] = Field(default={})
         """Sent with each reset, beside the seed, as in `--set reset.level=3`."""
-        hide: list[str] = Field(default_factory=list)
+        hide: tuple[str, ...] = ()
         """Fields of the observation that the model must not see."""
         min_reward: float = -1.0
         """The lowest total that an episode can earn. The protocol does not tell."""
@@ -67,9 +68,12 @@ class Foreign(RemoteEnv):
         if first.done:
             raise envhub.InfrastructureError("The server ended the episode before its first action.")
         self._latest, self._counts = first.observation, {"tool_calls": 0, "tool_errors": 0}
+        self._total = 0.0
         tools = self._listed_tools() if self._has_tools else [self._action_tool()]
         messages = envhub.Message.system(self._system()), envhub.Message.user(self._shown(first.observation))
-        return envhub.Observation(messages=messages, tools=tuple(tools))
+        return envhub.Observation(
+            messages=messages, tools=tuple(tools), tool_choice=None if self._has_tools else "required"
+        )
 
     def respond(self, message: envhub.Message) -> envhub.Step:
         if not message.tool_calls:
@@ -91,10 +95,17 @@ class Foreign(RemoteEnv):
             if done:
                 self.close()
                 break
+        self._total += reward
         return envhub.Step(answers, rewards={"reward": reward}, metrics=self._counts, done=done)
 
     def cut_short(self, reason: str) -> Any:
         self.close()
+        if self._total < self.min_reward:
+            warnings.warn(
+                f"{type(self).__name__} gave less than its min_reward of {self.min_reward:g}, so a model could gain by "
+                "never acting. Lower it with --set min_reward=NUMBER.",
+                stacklevel=1,
+            )
         return envhub.Step() if self.config.keep_reward_when_cut and reason == "turns" else super().cut_short(reason)
 
     def random(self, rng: np.random.Generator) -> envhub.Message:

@@ -18,6 +18,7 @@ from envhub_openenv.discovery import MAX_BYTES, headers, is_local, log, refused
 SECONDS_TO_RETURN = 60.0
 """How long new episodes wait for a server, when all are down."""
 _SECONDS_WHEN_FULL = 0.1
+_SECONDS_IN_QUEUE = 0.25
 _SECONDS_WHEN_DOWN = 1.0
 
 
@@ -68,6 +69,7 @@ class Session:
             raise envhub.InfrastructureError(f"{self.address} sent something that is no OpenEnv message.") from None
         if kind == "error":
             raise ServerError(self.address, data)
+        self._servers.last_answer = time.monotonic()
         return data
 
     def close(self) -> None:
@@ -109,6 +111,7 @@ class Servers:
         self._servers = [_Server(address) for address in addresses]
         self._changed = threading.Condition()
         self._warned = False
+        self.last_answer = 0.0
 
     def begin(self, reset: dict[str, Any]) -> tuple[Session, dict[str, Any]]:
         """Start an episode on the least busy server. Until its first observation, nothing is lost by trying again."""
@@ -144,7 +147,9 @@ class Servers:
                     if server.down_since is not None:  # One episode at a time tries it.
                         server.rests_until = now + _SECONDS_WHEN_DOWN
                     return server
-                self._changed.wait(_SECONDS_WHEN_FULL if free else 1)
+                self._changed.wait(_SECONDS_WHEN_FULL if free else _SECONDS_IN_QUEUE)
+                if self.last_answer >= now:  # The queue is moving, so this wait is no hang.
+                    envhub.heartbeat()
 
     def _note(self, server: _Server, error: BaseException) -> bool:
         """Remember why the server took no episode, and tell whether to try again."""
@@ -163,12 +168,7 @@ class Servers:
                 server.capacity = most
             if not self._warned:
                 self._warned = True
-                log.warning(
-                    "%s is full (its limit on sessions is %s), so episodes queue. The wait counts towards env_timeout: "
-                    "if episodes time out, lower the concurrency.",
-                    server.address,
-                    most,
-                )
+                log.warning("%s is full (its limit on sessions is %s), so episodes queue.", server.address, most)
             return True
 
     def _all_are_gone(self) -> bool:

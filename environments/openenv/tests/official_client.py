@@ -7,8 +7,8 @@ from openenv.core import GenericEnvClient
 
 if __name__ == "__main__":
     played = []
-    for url, seed, actions in json.load(sys.stdin):
-        with GenericEnvClient(base_url=url).sync() as client:
+    for url, key, seed, actions in json.load(sys.stdin):
+        with GenericEnvClient(base_url=url, headers={"Authorization": f"Bearer {key}"}).sync() as client:
             results = [client.reset(seed=seed), *map(client.step, actions)]
             assert client.state()["step_count"] == len(actions)
         played.append([[one.observation["messages"], one.reward, one.done] for one in results])

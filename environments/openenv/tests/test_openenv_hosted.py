@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
 import pytest
 
 import envhub
@@ -85,6 +86,21 @@ def test_episodes_queue_for_servers_that_take_one_session_and_spread_over_them(c
 
     with in_thread(Vowels, max_sessions=1) as first, in_thread(Vowels, max_sessions=1) as second:
         assert [one.reward for one in played(f"openenv:{first},{second}", policy, count=6)] == [0.25] * 6
+
+
+def test_a_moving_queue_restarts_a_waiters_time_limit_and_a_stalled_one_does_not(monkeypatch):
+    beats = threading.Semaphore(0)
+    monkeypatch.setattr(envhub, "heartbeat", beats.release)
+    with in_thread("tic-tac-toe", max_sessions=1) as url, ThreadPoolExecutor(1) as pool:
+        holder, waiter = envhub.make(f"openenv:{url}"), envhub.make(f"openenv:{url}")
+        with holder:
+            holder.reset()
+            waiting = pool.submit(waiter.reset)
+            assert not beats.acquire(timeout=0.6)
+            assert any(holder.random(np.random.default_rng(0)) and beats.acquire(timeout=0.3) for _ in range(60))
+            assert not waiting.done()
+        with waiter:
+            assert waiting.result(20)
 
 
 def test_a_host_that_returns_with_other_settings_is_an_error():

@@ -18,6 +18,7 @@ from toy_envs import calling
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
+KEY = "a-key-of-twenty-chars"
 QUIET = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 
 
@@ -45,7 +46,7 @@ def servers(python):
 
 def test_the_official_client_plays_our_environments_as_they_play_locally(python):
     plans, expected = [], []
-    with in_thread("tic-tac-toe") as board, in_thread("email-search") as mail:
+    with in_thread("tic-tac-toe") as board, in_thread("email-search", keys={KEY: "ann"}) as mail:
         for name, url in (("tic-tac-toe", board), ("email-search", mail)):
             with envhub.make(name) as env:
                 steps, actions = [(env.reset(seed=5)[0], None, False)], []
@@ -53,7 +54,7 @@ def test_the_official_client_plays_our_environments_as_they_play_locally(python)
                     action = as_action(env.expert(np.random.default_rng(0)), len(env.observation.messages))
                     actions.append({"message": action.to_openai()})
                     steps.append(env.step(action)[:3])
-            plans.append([url, 5, actions])
+            plans.append([url, KEY, 5, actions])
             expected.append([[[one.to_openai() for one in seen.messages], *rest] for seen, *rest in steps])
         command = [python, HERE / "official_client.py"]
         out = subprocess.check_output(command, input=json.dumps(plans), text=True, env=os.environ | QUIET)
@@ -65,6 +66,7 @@ def test_an_action_schema_becomes_one_tool_and_mistakes_go_back_to_the_model(ser
         first = env.reset(seed=0)[0]
         assert (env.spec.id, env.replay, first.messages[-1].text) == ("openenv-ladder", "none", '{"top":5}')
         assert [(tool.name, list(tool.parameters["properties"])) for tool in first.tools] == [("act", ["rungs"])]
+        assert first.tool_choice == "required"
         for reply, said in [
             (calling("act", {"rungs": 2}), '{"top":5}'),
             (calling("act", {"rungs": "many"}), "Error: rungs: Input should be a valid integer"),
@@ -84,6 +86,13 @@ def test_running_out_of_turns_costs_unless_told_otherwise(servers, keep, reward)
     with envhub.make(servers["ladder"], max_turns=1, keep_reward_when_cut=keep) as env:
         env.reset(seed=0)
         assert env.step("Hm")[1:4] == (reward, False, True)
+
+
+def test_a_total_below_min_reward_is_pointed_out(servers):
+    with envhub.make(servers["ladder"], max_turns=1, min_reward=0.5) as env:
+        env.reset(seed=0)
+        with pytest.warns(UserWarning, match="--set min_reward"):
+            env.step(calling("act", {"rungs": 1}))
 
 
 def test_a_servers_tools_become_ours(servers):
