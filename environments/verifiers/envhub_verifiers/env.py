@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import envhub
-from envhub_verifiers import relay
+from envhub_verifiers import prime, relay
 from envhub_verifiers.package import Outcome, Package
 from envhub_verifiers.players import bracketed_options
 from envhub_verifiers.settings import Settings
@@ -69,7 +69,7 @@ class Verifiers(envhub.AgentEnv):
 
 
 def bind(name: str) -> type[Verifiers]:
-    relay.turn_prime_off()  # First, since a package's default settings are made as it is imported.
+    prime.turn_off(relay.url("off"))  # First, since a package's default settings are made as it is imported.
     module = importlib.import_module(name.replace("-", "_"))
     return type(name, (Verifiers,), {"module": module, "__doc__": module.__doc__ or f"The verifiers package {name}"})
 

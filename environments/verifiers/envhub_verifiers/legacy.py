@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import islice
@@ -41,9 +42,7 @@ class LegacyPackage:
         except TypeError as error:
             known = ", ".join(inspect.signature(module.load_environment).parameters) or "none"
             raise envhub.InputError(f"{name} refuses its `args`: {error}. It takes: {known}.") from None
-        # Its constructor would take over Ctrl-C and SIGTERM, and can only do so on the main thread.
-        with mock.patch("verifiers.legacy.envs.environment.signal"):
-            self._env = module.load_environment(**settings.args)
+        self._env = _construct(module, settings)
         for env in _with_parts(self._env, "envs"):
             _refuse_unless_playable(name, env)
         for rubric in {id(one): one for env in _with_parts(self._env, "envs") for one in _rubrics(env)}.values():
@@ -76,9 +75,25 @@ class LegacyPackage:
         return Outcome({"reward": state["reward"]}, {**(state["metrics"] or {}), "reward_errors": len(raised)})
 
 
-def _refuse_unless_playable(name: str, env: Any) -> None:
+def _construct(module: ModuleType, settings: Settings) -> Any:
+    try:
+        # Its constructor would take over Ctrl-C and SIGTERM, and can only do so on the main thread.
+        with mock.patch("verifiers.legacy.envs.environment.signal"):
+            return module.load_environment(**settings.args)
+    except Exception as error:
+        # One that needs a sandbox often fails before it is built, for want of a key or of the service's client.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            _refuse_if_sandboxed(module.__name__, frame.f_locals.get("self"))
+        raise
+
+
+def _refuse_if_sandboxed(name: str, env: Any) -> None:
     if bases := _SANDBOXED & {base.__name__ for base in type(env).__mro__}:
         raise needs_sandbox(name, f"it is built on {min(bases)}")
+
+
+def _refuse_unless_playable(name: str, env: Any) -> None:
+    _refuse_if_sandboxed(name, env)
     if env.message_type != "chat":
         raise envhub.InputError(f"{name} continues raw text, and envhub's models chat.")
     if env.rubric.has_group_rewards:

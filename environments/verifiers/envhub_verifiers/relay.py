@@ -1,6 +1,5 @@
 """A loopback endpoint that stands where verifiers expects a model provider, and where it expects Prime's services."""
 
-import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -10,14 +9,12 @@ from typing import Any
 
 from aiohttp import web
 
+from envhub_verifiers import prime
 from envhub_verifiers.services import Service
 
 Player = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 """Takes a chat completion request, and returns the response."""
 
-PRIME_IS_OFF = (
-    "envhub turns Prime's endpoint and sandboxes off. Give a judge its own `base_url` and `api_key_var` in --set args."
-)
 _MAX_REQUEST_BYTES = 64 << 20
 
 _players: dict[str, Player] = {}
@@ -30,11 +27,6 @@ def _listener() -> socket.socket:
 
 def url(route: str = "v1") -> str:
     return f"http://127.0.0.1:{_listener().getsockname()[1]}/{route}"
-
-
-def turn_prime_off() -> None:
-    """Point whatever would default to Prime's inference, sandboxes, tunnels or uploads at a route that refuses."""
-    os.environ.update(dict.fromkeys(("PRIME_INFERENCE_URL", "PRIME_API_BASE_URL"), url("off")))
 
 
 @contextmanager
@@ -72,7 +64,7 @@ async def _complete(request: web.Request) -> web.Response:
 
 
 async def _refuse(request: web.Request) -> web.Response:
-    return _error(400, PRIME_IS_OFF if request.path.startswith("/off") else "Only chat completions are served.")
+    return _error(400, prime.IS_OFF if request.path.startswith("/off") else "Only chat completions are served.")
 
 
 def _error(status: int, text: str) -> web.Response:

@@ -10,7 +10,7 @@ RANDOM = "random"
 
 
 class Settings(envhub.Config):
-    args: dict[str, JsonValue] = Field(default_factory=dict)
+    args: dict[str, JsonValue] = Field(default={})
     """The package's own: `load_environment`'s arguments, or its env config, as in `--set args.taskset.size=9`."""
     seat: str | None = None
     """The model's, where there are several. By default, the first."""

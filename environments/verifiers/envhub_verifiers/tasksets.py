@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from itertools import islice
 from statistics import fmean
 from typing import Any
+from urllib.parse import urlsplit
 
 import verifiers.v1 as vf
 from pydantic import BaseModel, ValidationError
@@ -18,7 +19,7 @@ from verifiers.v1.runtimes import SubprocessConfig
 from verifiers.v1.utils import loaders
 
 import envhub
-from envhub_verifiers import harness, relay
+from envhub_verifiers import harness, prime, relay
 from envhub_verifiers.package import Outcome, needs_sandbox, task_for
 from envhub_verifiers.players import random_completion
 from envhub_verifiers.services import Service
@@ -106,7 +107,7 @@ class TasksetPackage:
         taskset = self._env.taskset
         for found in _configs_in(taskset.config):
             if isinstance(found, BaseClientConfig) and _is_prime(found.base_url):
-                raise envhub.InputError(f"{self._name} has a judge at Prime's endpoint. {relay.PRIME_IS_OFF}")
+                raise envhub.InputError(f"{self._name} has a judge at Prime's endpoint. {prime.IS_OFF}")
         kinds = {type(row): row for row in self._rows}.values()
         for tools in (*taskset.toolsets(taskset.config), *(one for row in kinds for one in row.toolsets(row.config))):
             if tools.config.runtime.type != "subprocess":
@@ -143,7 +144,7 @@ def _is_random(seat: Any) -> bool:
 
 
 def _is_prime(url: str) -> bool:
-    return url == relay.url("off")
+    return url == relay.url("off") or prime.is_prime(urlsplit(url).hostname)
 
 
 def _configs_in(value: Any) -> Iterator[BaseModel]:

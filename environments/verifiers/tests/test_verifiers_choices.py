@@ -1,9 +1,11 @@
 """What the bridge decides before verifiers is installed."""
 
+import os
+
 import pytest
 from packaging.requirements import Requirement
 
-from envhub_verifiers import pins
+from envhub_verifiers import pins, prime
 from envhub_verifiers.players import bracketed_options
 
 
@@ -19,6 +21,20 @@ from envhub_verifiers.players import bracketed_options
 def test_the_version_suits_the_packages_api_and_its_requirement(tmp_path, source, requirement, version):
     (tmp_path / "quiz.py").write_text(source)
     assert pins(tmp_path, [Requirement(requirement)]).get("verifiers") == version
+
+
+def test_primes_names_neither_resolve_nor_go_to_a_proxy(monkeypatch):
+    hooks = []
+    monkeypatch.setattr("sys.addaudithook", hooks.append)
+    monkeypatch.setattr("os.environ", {"NO_PROXY": "intranet"})
+    prime.turn_off("off"), prime.turn_off("off")
+    [hook] = hooks
+    assert os.environ["NO_PROXY"] == "intranet,127.0.0.1,pinference.ai,primeintellect.ai"
+    for host in ("127.0.0.1", None, "notpinference.ai"):
+        hook("socket.getaddrinfo", (host, 443))
+    for host in ("api.pinference.ai", b"API.primeintellect.ai."):
+        with pytest.raises(PermissionError), pytest.warns(UserWarning, match="turns Prime's endpoint"):
+            hook("socket.getaddrinfo", (host, 443))
 
 
 def test_a_random_seat_picks_among_the_last_options_and_not_earlier_moves():

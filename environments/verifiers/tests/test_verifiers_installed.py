@@ -17,7 +17,6 @@ from toy_envs import calling
 pytestmark = pytest.mark.slow
 
 GUESTS = Path(__file__).parent / "guests"
-BOTH = pytest.mark.parametrize("version", ["0.3.1", "0.4.0"])
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +47,7 @@ def guest(shared_home):
 
     yield named
     for log in logs:
-        assert set(log.read_text().splitlines()) - {"::1", "the program echo"} == {"127.0.0.1"}
+        assert set(log.read_text().splitlines()) - {"::1"} == {"127.0.0.1"}
 
 
 def number_in(observation):
@@ -97,11 +96,10 @@ def test_the_eval_dataset_is_held_out_and_a_judges_outage_is_an_error(guest):
             env.step("judge is down")
 
 
-@BOTH
-def test_the_model_takes_one_seat_and_earns_only_that_seats_reward(guest, version):
+def test_the_model_takes_one_seat_and_earns_only_that_seats_reward(guest):
     with serve(lambda *_: completion_of("[heads]")) as url:
         for seat, reward in (("matcher", 1), ("dodger", 0)):
-            with envhub.make(guest("pennies", version), seat=seat, others="theirs", others_url=url, max_tasks=9) as env:
+            with envhub.make(guest("pennies"), seat=seat, others="theirs", others_url=url, max_tasks=9) as env:
                 assert env.reset(seed=0)[0].messages[0].text.startswith(seat[:5].title())
                 assert env.step("[heads]")[1:3] == (reward, True)
 
@@ -122,7 +120,7 @@ def test_other_seats_play_at_random_by_the_seed_or_say_that_they_cannot(guest):
             env.step("word")
 
 
-@BOTH
+@pytest.mark.parametrize("version", ["0.3.1", "0.4.0"])
 def test_a_judge_that_defaults_to_primes_endpoint_never_reaches_it(guest, version):
     with pytest.raises(envhub.InputError, match="has a judge at Prime's endpoint"):
         envhub.make(guest("newer_quiz", version), args={"taskset": {"task": {"judges": [{"id": "reference"}]}}})
@@ -141,6 +139,7 @@ def test_a_judge_that_defaults_to_primes_endpoint_never_reaches_it(guest, versio
         ("newer_quiz", "0.4.0", {"args": {"agent": {"harness": {"id": "bash"}}}}, "needs a sandbox service.*'bash'"),
         ("older_quiz", "0.3.1", {"args": {"sise": 3}}, "It takes: size, sandbox"),
         ("newer_quiz", "0.4.0", {"args": {"taskset": {"sise": 3}}}, "args.taskset.sise"),
+        ("newer_quiz", "0.4.0", {"args": {"taskset": {"task": {"judges": [{"id": "decision"}]}}}}, "at Prime's"),
         ("pennies", "0.4.0", {"seat": "dealer"}, "Its seats are: matcher, dodger"),
     ],
 )

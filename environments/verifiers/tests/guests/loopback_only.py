@@ -10,14 +10,14 @@ def _watch(event, arguments):
     elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
         host = arguments[0].decode() if isinstance(arguments[0], bytes) else arguments[0]
     elif event == "subprocess.Popen" and arguments[0] != sys.executable:
-        if arguments[0] == "git" and "rev-parse" in arguments[1]:  # verifiers looks up its own commit, on the disk.
-            return
+        if arguments[0] in ("echo", "true", "uname") or (arguments[0] == "git" and "rev-parse" in arguments[1]):
+            return  # None of these uses the network.
         host = f"the program {Path(arguments[0]).name}"
     else:
         return
     with Path(sys.prefix, "asked.log").open("a") as log:
         print(host, file=log)
-    if host not in ("127.0.0.1", "::1", "localhost", "the program echo"):
+    if host not in ("127.0.0.1", "::1", "localhost"):
         raise PermissionError(f"{host} is not allowed")
 
 
