@@ -54,6 +54,7 @@ class Game(envhub.Env):
         judge: envhub.Judge | None = None
 
     min_reward, commands, recommended = -1.0, "hubtest_sums:app", {"steps": 7}
+    baselines = {"one-more": lambda env, rng: str(int(env.task.prompt.split()[0]) + 1)}
 
     def __init__(self, **settings):
         super().__init__(**settings)
@@ -150,7 +151,7 @@ def test_it_plays_and_scores_as_it_does_unisolated(plain):
 
     found = facts("sums")
     assert found == facts(plain)
-    assert [one.reward for one in found[0]] == [1, 1, 1, -0.5, -0.5, -0.5] and found[1][2][1] == -5
+    assert [one.reward for one in found[0]] == [1, 1, 1, -0.5, -0.5, -0.5, 1, 1, 1] and found[1][2][1] == -5
 
 
 def test_a_wrapper_is_part_of_its_fingerprint(plain):
