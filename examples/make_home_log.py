@@ -1,4 +1,4 @@
-"""Write home_log.jsonl, the tutorial's log. It is made up: sentence patterns stand in for users and for their agent."""
+"""Write the tutorial's log, and a request that is not in it. Sentence patterns stand in for users and their agent."""
 
 import json
 import random
@@ -33,12 +33,16 @@ def schema(name):
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 
-def logged(number, text, name, arguments):
+def request_for(text):
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
+    return {"messages": messages, "tools": list(map(schema, TOOLS))}
+
+
+def logged(number, text, name, arguments):
     call = {"id": f"call_{number}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
     reply = {"role": "assistant", "content": None, "tool_calls": [call]}
     return {
-        "request": {"messages": messages, "tools": list(map(schema, TOOLS))},
+        "request": request_for(text),
         "response": {"choices": [{"message": reply, "finish_reason": "tool_calls"}]},
     }
 
@@ -57,6 +61,8 @@ def main():
     draw.shuffle(requests)
     lines = (json.dumps(logged(number, *request), separators=(",", ":")) for number, request in enumerate(requests))
     Path(__file__).with_name("home_log.jsonl").write_text("\n".join(lines) + "\n")
+    new = {"model": "home", **request_for("Will it rain in Helsinki?")}
+    Path(__file__).with_name("home_request.json").write_text(json.dumps(new, indent=2) + "\n")
 
 
 if __name__ == "__main__":

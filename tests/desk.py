@@ -41,6 +41,16 @@ class Desk(envhub.Env):
         return envhub.Step(rewards={"luck": sum(map(ord, message.text)) % 8 / 8}, done=True)
 
 
+class Labels(envhub.Env):
+    choices = "a café", 'say "no"'
+
+    def start(self, task):
+        return Observation(messages=[USER], choices=self.choices)
+
+    def respond(self, message):
+        return envhub.Step(rewards={"first": float(message.text == self.choices[0])}, done=True)
+
+
 def as_request(seen, **more):
     tools = {"tools": [tool.to_openai() for tool in seen.tools]} if seen.tools else {}
     return {"messages": [message.to_openai() for message in seen.messages], **tools, **more}

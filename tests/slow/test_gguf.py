@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tiny
-from desk import OTHER, REQUESTS, USUAL, Desk, as_request
+from desk import OTHER, REQUESTS, USUAL, Desk, Labels, as_request
 from envhub_trainer import train
 from envhub_trainer.model.loading import load_tokenizer
 from envhub_trainer.run.export.folder import export
@@ -62,7 +62,18 @@ def test_llama_server_gives_an_export_the_prompts_and_the_probabilities_of_the_r
             assert logprobs[token] == pytest.approx(tokens.logprobs[place], abs=0.03)
 
 
-@pytest.mark.parametrize(("family", "compact"), [("smollm2", True), ("smollm2", False), ("qwen3", True)])
+def test_llama_server_holds_a_constrained_export_to_its_choices(tmp_path):
+    program("llama-server")
+    trained("smollm2", tmp_path, Labels, constrain=True, max_tokens=16, steps=0)
+    with llama_server(export("desk", tmp_path / "out", "gguf", "q8_0").serve, tmp_path) as client:
+        requests = [
+            as_request(REQUESTS["the user alone"], temperature=5, seed=seed, max_tokens=16) for seed in range(12)
+        ]
+        answers = [client.post("/v1/chat/completions", json=request).json() for request in requests]
+    assert {answer["choices"][0]["message"]["content"] for answer in answers} == set(Labels.choices)
+
+
+@pytest.mark.parametrize(("family", "compact"), [("smollm2", False), ("qwen2_5", True), ("qwen3", True)])
 def test_ollama_gives_an_export_the_prompts_of_the_run(family, compact, tmp_path):
     program("ollama")
     prompt_of = trained(family, tmp_path, compact=compact)

@@ -1,15 +1,20 @@
 import json
+import stat
 
+import gguf
 import peft
 import pytest
 import torch
 import transformers
 
+import envhub
 import tiny
+from desk import Labels
 from envhub import Message, ToolCall
 from envhub.sdk.messages import ToolSchema
 from envhub_trainer.backends.checkpoints import ADAPTER_FILES
 from envhub_trainer.model.loading import save_adapter
+from envhub_trainer.run.export.gguf_file import _splitter, require_supported
 from envhub_trainer.run.export.serving import parser_flags
 from envhub_trainer.tokens.template import Template, _as_dict
 from stored_runs import recorded
@@ -63,6 +68,9 @@ def test_transformers_gives_an_export_the_prompt_and_the_probabilities_of_the_ru
     card = (tmp_path / "new/out/README.md").read_text()
     assert f"| reward | {result.before.reward:.3f} | {result.after.reward:.3f} |" in card
     assert "4 tasks of `val`" in card and str(tmp_path.parent) not in card
+    (neighbour := tmp_path / "neighbour").touch()
+    modes = {stat.S_IMODE(file.stat().st_mode) for file in (neighbour, *(tmp_path / "new/out").iterdir())}
+    assert len(modes) == 1 and (tmp_path / "new/out").stat().st_mode == (tmp_path / "new").stat().st_mode
 
 
 def test_an_export_overwrites_nothing_and_claims_no_score_that_it_lacks(quick, cli, tmp_path, monkeypatch):
@@ -113,3 +121,68 @@ def test_the_serving_command_sets_the_context(quick, cli, tmp_path, max_context,
     quick(run="mine", steps=0, max_context=max_context)
     command = json.loads(cli("export", "mine", "--out", tmp_path / "out", "--json")[1])["serve"]
     assert f"--max-model-len {expected} " in command and command.endswith("--tool-call-parser hermes")
+
+
+def test_the_card_shows_the_soundest_evaluation_and_not_the_highest(quick, cli, tmp_path):
+    quick(run="mine", steps=0)
+    plans = [{"split": "train", "n": 4}, {"split": "test", "n": 3}, {"split": "test", "n": 2}, {"split": "val", "n": 4}]
+    results = [envhub.evaluate(Vowels, "run:mine", progress=False, timed=0, **plan).results[0] for plan in plans]
+    cli("export", "mine", "--out", tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert [result.exam.fingerprint in card for result in results] == [False, True, False, False]
+    assert f"| reward | {results[1].reward:.3f} |\n" in card and "3 tasks of `test`" in card
+
+
+def test_an_export_of_a_constrained_run_says_how_to_serve_it_with_the_grammar(quick, cli, tmp_path):
+    quick(Labels, run="mine", steps=0, constrain=True, max_tokens=16)
+    for kind, advice in [("peft", '{"choice": [...]}'), ("gguf", "--grammar-file"), ("ollama", "check each reply")]:
+        code, out, _ = cli("export", "mine", "--out", tmp_path / kind, "--format", kind)
+        assert code == 0 and advice in out and advice in (tmp_path / kind / "README.md").read_text()
+    assert (tmp_path / "gguf/choices.gbnf").read_text("utf-8") == 'root ::= "a café" | "say \\"no\\""\n'
+    [result] = envhub.evaluate(Labels, tmp_path / "peft", n=1, progress=False).results
+    assert result.player.aids == ("constrained",)
+
+
+def test_a_quantised_file_holds_the_merged_weights(quick, cli, tmp_path):
+    adapter = quick(run="mine", steps=1, learning_rate=0.05).adapter
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    before = model.get_base_model().model.layers[0].mlp.up_proj.weight.detach().clone()
+    merged = model.merge_and_unload().model.layers[0].mlp.up_proj.weight.detach()
+    assert cli("export", "mine", "--out", tmp_path / "out", "--format", "gguf", "--quantize", "Q8_0")[0] == 0
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "out/mine-q8_0.gguf").tensors}
+    stored = tensors["blk.0.ffn_up.weight"]
+    weight = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    assert stored.tensor_type.name == "Q8_0" and (weight - merged).abs().max() < 0.005 < (before - merged).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--format onnx", "peft, merged, gguf, ollama"),
+        ("--quantize q8_0", "goes with --format gguf"),
+        ("--format gguf --quantize q4_k_m", "llama-quantize"),
+        ("--merge --format peft", "Leave one of them out"),
+    ],
+)
+def test_a_format_that_cannot_be_written_is_refused(cli, arguments, cause):
+    code, _, err = cli("export", "mine", *arguments.split())
+    assert code == 2 and cause in err
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [("capped", "is a gemma2 model"), ("sliding", "sliding window")])
+def test_a_model_that_llama_cpp_would_run_differently_is_refused(architecture, cause):
+    with pytest.raises(envhub.InputError, match=f"{cause}.*convert_hf_to_gguf"):
+        require_supported(tiny.model(architecture).config, tiny.tokenizer("smollm2"))
+
+
+def test_llama_cpp_is_told_how_a_tokenizer_splits_text():
+    kinds = transformers.Qwen2Tokenizer, transformers.GPT2Tokenizer, transformers.GemmaTokenizer
+    assert [_splitter(json.loads(kind().backend_tokenizer.to_str())) for kind in kinds] == ["qwen2", "gpt-2", None]
+
+
+def test_a_template_that_ollama_cannot_repeat_is_refused_and_nothing_is_left(quick, cli, tmp_path):
+    tiny.model("llama").save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer("llama3_1").save_pretrained(base)
+    quick(run="mine", steps=0, eval_tasks=1, model=str(base))
+    code, _, err = cli("export", "mine", "--format", "ollama", "--out", tmp_path / "exports/out")
+    assert code == 2 and "--format gguf" in err and not list((tmp_path / "exports").iterdir())

@@ -88,6 +88,10 @@ def test_gemma_gets_an_optional_type_in_its_own_words_also_from_an_export():
 def test_gemma_sees_a_top_level_union_nested_definitions_and_boolean_options(parameters, shown):
     text = prompt("gemma4", ASKED.messages, [ToolSchema(name="ship", parameters=parameters)])
     assert [word for word in shown if word not in text] == []
+    exported = tiny.tokenizer("gemma4")
+    exported.chat_template = renderer("gemma4").template.as_jinja()
+    chat, tools = [ASKED.messages[0].to_openai()], [ToolSchema(name="ship", parameters=parameters).to_openai()]
+    assert exported.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False) == text
 
 
 def test_a_schema_that_is_vast_when_written_out_or_is_no_schema_is_refused():

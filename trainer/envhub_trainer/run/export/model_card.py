@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from envhub.evaluation.records import Result, Scores
+from envhub.evaluation.records import AIDS, Result, Scores
 from envhub.evaluation.results import list_results
 from envhub.evaluation.tables import interval, number
 from envhub.evaluation.tables import markdown_text as plain
@@ -19,7 +19,10 @@ _LIBRARIES = {"peft": "peft", "merged": "transformers", "gguf": "gguf", "ollama"
 
 
 def best_result(store: Store, run: RunInfo, step: int) -> Result | None:
-    """Return the soundest held-out evaluation of a checkpoint: on `test`, then on most tasks. Never by its score."""
+    """Return a checkpoint's soundest evaluation: played as it trained, then on `test`, then on most tasks.
+
+    The score plays no part, since the highest of several would flatter the model.
+    """
     own = [
         result
         for result in list_results(store, run.env)
@@ -29,7 +32,12 @@ def best_result(store: Store, run: RunInfo, step: int) -> Result | None:
         and result.scores.complete
         and not result.imported
     ]
-    return max(own, key=lambda result: (result.exam.split == "test", result.exam.tasks, result.created), default=None)
+
+    def soundness(result: Result) -> tuple[bool, bool, int, float]:
+        as_trained = all(bool(result.player.sampling.get(aid)) == bool(run.config.get(aid)) for aid in AIDS)
+        return as_trained, result.exam.split == "test", result.exam.tasks, result.created
+
+    return max(own, key=soundness, default=None)
 
 
 def model_card(
@@ -63,8 +71,9 @@ def model_card(
 
 def _evaluation(run: RunInfo, result: Result) -> list[str]:
     exam, temperature = result.exam, result.player.sampling.get("temperature", 0)
+    aids = ", ".join(result.player.aids)
     method = f"Means over {counted(exam.tasks, 'task')} of `{exam.split}`, at temperature {temperature:g}, "
-    method += f"by `envhub eval`. The test's fingerprint is `{exam.fingerprint}`."
+    method += f"by `envhub eval`{f' ({aids})' if aids else ''}. The test's fingerprint is `{exam.fingerprint}`."
     if exam.settings != run.config.get("env", exam.settings):
         method += " The environment's settings differ from those of training."
     return [_table({f"`{exam.split}`": result.scores}), method]
