@@ -92,11 +92,12 @@ def plain_logprobs(model, example):
     return logprobs.gather(1, targets.view(len(logprobs), -1)).view(targets.shape)
 
 
-def gradient_error(user, client, reference):
-    """Return the largest error of any tensor of the server's gradient, as a share of that tensor in `reference`."""
+def gradient_error(user, client, reference, whole=False):
+    """Return the error of the server's gradient as a share of `reference`'s: its worst tensor's, or the `whole`'s."""
     before = lora_of(reference)
     client.optim_step(PLAIN_STEP).result()
     after = user.weights(client)
     assert all(value.grad.any() for value in before.values())
-    served = {name: (value - after[name]) / GAIN for name, value in before.items()}
-    return max(((served[name] - value.grad).norm() / value.grad.norm()).item() for name, value in before.items())
+    errors = torch.stack([((value - after[name]) / GAIN - value.grad).norm() for name, value in before.items()])
+    sizes = torch.stack([value.grad.norm() for value in before.values()])
+    return (errors.norm() / sizes.norm() if whole else (errors / sizes).max()).item()

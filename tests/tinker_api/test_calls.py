@@ -70,11 +70,15 @@ def test_a_saved_state_goes_on_as_its_model_does(ann):
     path = (client := ann.trained(rank=3)).save_state("one").result().path
     resumed = ann.service.create_training_client_from_state_with_optimizer(path).result()
     restarted = ann.service.create_training_client_from_state(path).result()
-    for model in (client, resumed, restarted):
-        norm_of(model, FIRST)
+    norms = [norm_of(model, FIRST) for model in (client, resumed, restarted)]
     expected = ann.weights(client)
     torch.testing.assert_close(ann.weights(resumed), expected)
     assert not any(torch.allclose(value, expected[name]) for name, value in ann.weights(restarted).items())
+    # `load_state` of version 0.38 loads into a model that exists, and drops its gradient.
+    ann.post_pass(older := ann.new(rank=3).model_id, 1, SECOND)
+    ann.http.post("/load_weights", json={"model_id": older, "seq_id": 2, "path": path, "optimizer": True})
+    ann.post_pass(older, 3, FIRST)
+    assert ann.fetch(ann.post_step(older, 4)).json()["metrics"]["grad_norm"] == norms[0]
     with pytest.raises(tinker.RequestFailedError, match="already a checkpoint"):
         client.save_state("one").result()
     with pytest.raises(tinker.RequestFailedError, match="letters, digits"):

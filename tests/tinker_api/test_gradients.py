@@ -90,6 +90,18 @@ def test_a_custom_loss_that_couples_sequences_has_the_plain_models_gradient(ann)
     assert gradient_error(ann, client, plain) < 1e-4
 
 
+@pytest.mark.slow
+def test_a_traced_loss_has_the_plain_models_gradient(ann):
+    def squared(logprobs, weights):
+        return (weights * logprobs**2).sum(), {}
+
+    plain = ann.in_peft(client := ann.trained())
+    handle = ann.service.create_custom_loss(squared, {"logprobs": 1, "weights": 1}).result()
+    client.forward_backward_custom(CHATS, handle).result()
+    sum(squared(plain_logprobs(plain, example), column(example, "weights"))[0] for example in CHATS).backward()
+    assert gradient_error(ann, client, plain) < 1e-4
+
+
 def test_several_targets_for_each_token_have_the_plain_models_gradient(ann):
     targets, weights = torch.zeros(6, 4, dtype=torch.int64), torch.zeros(6, 4)
     targets[5, :3], weights[5, :3] = torch.tensor([7, 8, 9]), torch.tensor([0.6, 0.3, 0.1])

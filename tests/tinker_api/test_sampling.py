@@ -2,6 +2,8 @@ import pytest
 import tinker
 from tinker import ModelInput, SamplingParams
 
+from envhub_trainer.sampling.sampler import Cancelled
+from envhub_trainer.server.shared_model import SharedModel
 from tinker_clients import ANN, plain_logprobs, supervised
 
 IDS = [11, 12, 13, 14]
@@ -68,6 +70,23 @@ def test_an_inflight_client_follows_later_saves(ann):
     client.optim_step(tinker.AdamParams(learning_rate=0.01))
     second = client.save_weights_and_get_sampling_client(kind="inflight").result()
     assert first.compute_logprobs(PROMPT).result() == second.compute_logprobs(PROMPT).result() != before
+
+
+def test_replies_in_flight_are_limited_and_a_cancelled_request_gives_up_its_places(ann, monkeypatch):
+    def stalled(self, adapter, request):
+        request.cancelled.wait(60)
+        raise Cancelled
+
+    def ask(count):
+        return ann.http.post("/asample", json=request | {"num_samples": count})
+
+    request = {"prompt": {"chunks": [{"tokens": IDS}]}, "sampling_params": {"max_tokens": 1}}
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedModel, "sample", stalled)
+        held = ask(16).json()["request_id"]
+        assert ask(1).status_code == 429
+        ann.http.post("/cancel_future", json={"request_id": held})
+    assert len(base_sampler(ann).sample(PROMPT, 16, SamplingParams(max_tokens=1)).result().sequences) == 16
 
 
 def test_what_cannot_be_sampled_is_refused_by_name(ann):

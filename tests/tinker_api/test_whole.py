@@ -125,7 +125,8 @@ def test_a_real_model_has_the_plain_models_gradient_and_both_loops_of_the_exampl
         data = [supervised(client.get_tokenizer().encode(text)) for text in texts]
         client.forward_backward(data, "cross_entropy")
         (-sum(plain_logprobs(plain, example).sum() for example in data)).backward()
-        error = gradient_error(user, client, plain)
+        # In this model, float32's rounding alone moves some of PEFT's own tensors by 3e-4.
+        error = gradient_error(user, client, plain, whole=True)
         said = run(sys.executable, ROOT / "examples/train_with_tinker.py", TINKER_BASE_URL=url)
     print(f"{said}gradient error: {error:.1e}")
     loss, reward = ([float(value) for value in pair] for pair in re.findall(r"(\S+) -> (\S+)", said))

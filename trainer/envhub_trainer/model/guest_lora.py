@@ -80,7 +80,7 @@ def layers_with_lora(base: Any) -> dict[str, Any]:
 
 def head_name(base: Any) -> str:
     head = base.get_output_embeddings()
-    return next(name for name, module in base.named_modules() if module is head)
+    return next(str(name) for name, module in base.named_modules() if module is head)
 
 
 def factors_of(module: Any) -> Factors:

@@ -14,7 +14,8 @@ from envhub_trainer.server.routes import Owner
 from envhub_trainer.server.tinker.runs import Run, Runs
 from envhub_trainer.server.tinker.snapshots import STATE, Snapshot, Snapshots, path_of
 
-Limit, Offset = Annotated[int, Query(ge=1, le=100_000)], Annotated[int, Query(ge=0, le=10**9)]
+Limit = Annotated[int, Query(ge=1, le=100_000)]
+Offset = Annotated[int, Query(ge=0, le=10**9)]
 _CHECKPOINT = "/training_runs/{run_id}/checkpoints/{kind}/{name}"
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from tinker import types
@@ -91,10 +91,12 @@ class Example:
 
 
 def parse_forward_backward(body: bytes) -> proto.ForwardBackwardRequest:
+    request = proto.ForwardBackwardRequest()
     try:
-        return proto.ForwardBackwardRequest.FromString(body)
+        request.ParseFromString(body)
     except DecodeError:
         raise Refusal(400, "The body is not a ForwardBackwardRequest in protobuf.") from None
+    return request
 
 
 def read_examples(request: proto.ForwardBackwardRequest, columns: Sequence[str], limits: ModelLimits) -> list[Example]:
