@@ -11,7 +11,7 @@ from envhub.hosting.protocol import FORMAT
 from envhub.hub.identity import task_as_json
 from envhub.hub.loading import Environment, load
 from envhub.sdk.env import Env, unwrap
-from envhub.sdk.tasks import SPLITS, ListedTasks
+from envhub.sdk.tasks import SPLITS, ListedTasks, Split
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Description:
 
 def describe_environment(env: Environment, env_timeout: float) -> Description:
     """It begins one episode, so an environment that cannot start fails before anyone connects."""
-    split = next((split for split in SPLITS if env.tasks.count(split) != 0), "train")
+    split: Split = next((split for split in SPLITS if env.tasks.count(split) != 0), "train")
     env.tasks.at(split, 0)
     exam = describe_exam(env, split, 1, 0, env_timeout)
     tasks = list(env.tasks) if isinstance(env.tasks, ListedTasks) else None

@@ -12,4 +12,5 @@ def environment(target: str) -> type[envhub.Env]:
     from envhub_openenv.sessions import Servers
 
     addresses, documents = discover(target)
-    return (hosted if "envhub" in documents else foreign).bind(Servers(addresses), documents)
+    bind = hosted.bind if "envhub" in documents else foreign.bind
+    return bind(Servers(addresses), documents)

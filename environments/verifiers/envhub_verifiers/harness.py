@@ -59,7 +59,7 @@ async def _connect(urls: dict[str, str], timeout: float, stack: AsyncExitStack) 
 
         tools, routes, servers = await client.connect_mcp(config)
     else:
-        from verifiers.v1.harnesses.utils import mcp as client  # type: ignore[no-redef]
+        from verifiers.v1.harnesses.utils import mcp as client
 
         tools, routes, servers = await client.connect_mcp(config, stack)
     return tools, partial(client.call_mcp, servers, routes)

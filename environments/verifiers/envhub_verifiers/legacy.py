@@ -3,7 +3,7 @@
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from itertools import islice
 from types import ModuleType
@@ -50,9 +50,9 @@ class LegacyPackage:
         datasets = self._env.build_dataset(), self._env.build_eval_dataset()
         own, held_out = ([] if one is None else list(islice(one, settings.max_tasks)) for one in datasets)
         self._rows = own + held_out
-        splits = [None] * len(self._rows)
+        splits: Sequence[str | None] = [None] * len(self._rows)
         if own and held_out:
-            splits = ["train"] * len(own) + [("test", "val")[index % 2] for index in range(len(held_out))]  # type: ignore[list-item]
+            splits = ["train"] * len(own) + [("test", "val")[index % 2] for index in range(len(held_out))]
         self.tasks = [task_for(index, row["prompt"], row, splits[index]) for index, row in enumerate(self._rows)]
         shared = {str(row["prompt"]) for row in own} & {str(row["prompt"]) for row in held_out}
         self.labels = ["the splits share prompts"] if shared else []
