@@ -20,7 +20,7 @@ _MARKS = {"passed": "ok", "failed": "FAIL", "skipped": "skip"}
 
 def new(
     name: Annotated[Path, Argument(metavar="NAME", help="It also names the new folder.")],
-    kind: Annotated[str | None, Option(help="tools, which is the default, game, dataset or agent.")] = None,
+    kind: Annotated[str, Option(help="tools, game, dataset or agent.")] = "tools",
     source: Annotated[Path | None, Option("--from", metavar="FILE", help="Make it of this file of examples.")] = None,
     env_settings: EnvSettings = None,
     as_json: AsJson = False,
@@ -28,14 +28,14 @@ def new(
     """Start an environment: a small package that already works."""
     from envhub.authoring.scaffold import scaffold, scaffold_from
 
-    if source and kind:
+    if source and kind != "tools":
         raise InputError("Give --kind or --from, not both.")
     if env_settings and not source:
         raise InputError("--set says how to read a file, so it needs --from FILE.")
     if source:
         files = scaffold_from(name.expanduser(), source.expanduser(), assignments(env_settings, "--set"))
     else:
-        files = scaffold(name.expanduser(), "tools" if kind is None else kind)
+        files = scaffold(name.expanduser(), kind)
     if as_json:
         print_json({"name": name.name, "path": name.expanduser().absolute(), "files": files})
         return
