@@ -45,8 +45,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--conversations", type=int, default=200, help="In the log. A fifth of them are held out.")
-    parser.add_argument("--steps", type=int, default=3, help="The first is the warm start.")
-    parser.add_argument("--questions", type=int, default=48, help="Of the real environment's test inboxes.")
+    parser.add_argument("--steps", type=int, default=2, help="The first is the warm start.")
+    parser.add_argument("--questions", type=int, default=40, help="Of the real environment's test inboxes.")
     given = parser.parse_args()
     file = envhub.data_folder(RUN) / "expert.jsonl"
     with Store() as store:

@@ -1,9 +1,10 @@
 """Whole logged conversations as episodes, with tools that answer from the log."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from envhub.data.rows import warn_of
 from envhub.errors import InputError
@@ -61,23 +62,29 @@ def last_turns(conversations: Sequence[Conversation], maker: TaskMaker) -> tuple
     return finished, final
 
 
+def _is_preamble(message: Message, following: Message) -> bool:
+    """Say whether this is a text such as "Let me check", which nobody answers."""
+    return message.role == "assistant" and not message.tool_calls and following.role in ("assistant", "tool")
+
+
 class Episode:
     """The other side of one conversation: its tools, and its user, who says what the log has in order."""
 
     def __init__(self, task: str, log: Log, simulator: ToolSimulator | None) -> None:
         self._task, self._log, self._simulator = task, log, simulator
         conversation = log.conversations[task]
-        played = conversation.messages[conversation.turns[0] : conversation.turns[-1]]
+        logged = conversation.messages[conversation.turns[0] : conversation.turns[-1] + 1]
+        played = [message for message, following in pairwise(logged) if not _is_preamble(message, following)]
         self.steps = [one.model_copy(update={"reasoning": None}) for one in played if one.role == "assistant"]
         """What the log's assistant said before its final answer."""
         self._own = list(recorded_calls(played))
         self._tools = {tool.name: tool for tool in conversation.tools}
         self._after_text: list[list[Message]] = []
-        self._after_call: dict[CallKey, list[Message]] = {}
+        self._after_call: dict[CallKey, list[list[Message]]] = defaultdict(list)
         said: list[Message] = []
         for message in played:
             if message.role == "assistant" and message.tool_calls:
-                said = self._after_call[key_of(message.tool_calls[-1])] = []
+                self._after_call[key_of(message.tool_calls[-1])].append(said := [])
             elif message.role == "assistant":
                 self._after_text.append(said := [])
             elif message.role != "tool":
@@ -95,7 +102,8 @@ class Episode:
         if not reply.tool_calls:
             return self._after_text.pop(0)
         results = [Message.tool(self._result(call, place), call.id) for place, call in enumerate(reply.tool_calls)]
-        return results + self._after_call.pop(key_of(reply.tool_calls[-1]), [])
+        said = self._after_call[key_of(reply.tool_calls[-1])]
+        return results + (said.pop(0) if said else [])
 
     def metrics(self) -> dict[str, float]:
         """Count the calls and the errors. `unseen` and `simulated` are shares of the calls."""

@@ -24,16 +24,22 @@ class RecordedCall(NamedTuple):
 
 
 def key_of(call: ToolCall) -> CallKey:
-    arguments = arguments_of(call)
-    return call.name, call.arguments if arguments is None else json.dumps(arguments, sort_keys=True, ensure_ascii=False)
+    if (arguments := arguments_of(call)) is None:
+        return call.name, call.arguments
+    plain = json.loads(json.dumps(arguments), parse_float=_number)
+    return call.name, json.dumps(plain, sort_keys=True, ensure_ascii=False)
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def recorded_calls(messages: Sequence[Message]) -> Iterator[RecordedCall]:
-    """Pair each call with its result: by its id, or else in order."""
+    """Pair each call with its result: by its id, or else in order. Parallel calls may have a message each."""
     waiting: list[ToolCall] = []
-    for message in messages:
+    for at, message in enumerate(messages):
         if message.role == "assistant":
-            waiting = list(message.tool_calls)
+            waiting = [*(waiting if messages[at - 1].role == "assistant" else ()), *message.tool_calls]
         elif message.role == "tool" and waiting:
             place = next((place for place, call in enumerate(waiting) if call.id == message.tool_call_id), 0)
             yield RecordedCall(key_of(waiting.pop(place)), message.text)

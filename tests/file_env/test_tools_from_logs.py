@@ -50,6 +50,36 @@ def test_the_user_says_what_the_log_has_and_a_text_can_be_the_final_answer(tmp_p
     assert {(episode.reward, len(episode.calls)) for episode in played} == {(1, 3)}
 
 
+def played_by_the_expert(tmp_path, *middle):
+    """Return the texts that follow the question of a conversation with this middle."""
+    chats = [[Message.user(f"Order {n}?"), *middle, Message.assistant(f"Depot {n}")] for n in range(4)]
+    file = lines(tmp_path / "log.jsonl", [requests([chat])[-1] for chat in chats])
+    [episode] = envhub.play(file, "expert", env={"episode": "conversation"}, n=1)
+    assert episode.reward == 1
+    return [message.text for message in episode.calls[-1].observation.messages[1:] if message.text]
+
+
+def test_parallel_calls_in_a_message_each_keep_their_own_results(tmp_path):
+    calls = [Message.assistant(tool_calls=[ToolCall("search", {"text": name}, id=name)]) for name in "ab"]
+    assert played_by_the_expert(tmp_path, *calls, Message.tool("A", "a"), Message.tool("B", "b")) == ["A", "B"]
+
+
+def test_a_text_that_nobody_answered_is_not_waited_for(tmp_path):
+    assert played_by_the_expert(tmp_path, Message.assistant("Let me check."), *lookup(1)[2:4]) == ["In depot 1."]
+
+
+def test_a_repeated_call_gets_each_result_and_what_the_user_then_said(tmp_path):
+    call, (busy, found) = calling("search", "a"), (Message.tool(text, "call-1") for text in ("Busy.", "Found."))
+    said = played_by_the_expert(tmp_path, call, busy, Message.user("Again."), call, found)
+    assert said == ["Busy.", "Again.", "Found."]
+
+
+def test_equal_numbers_make_equal_calls(tmp_path):
+    chats = [[*lookup(n)[:2], calling("search", [n]), *lookup(n)[3:]] for n in range(4)]
+    start(env := envhub.make(lines(tmp_path / "log.jsonl", requests(chats)), episode="conversation"), "parcel 2?")
+    assert result_of(env, calling("search", [2.0])) == "In depot 2."
+
+
 def guessing(observation):
     last = observation.messages[-1]
     return calling("answer", last.text) if last.role == "tool" else calling("search", "any parcel")
