@@ -73,8 +73,8 @@ def _read_address(text: str) -> str:
         sound = False
     if not sound or " " in text:
         raise envhub.InputError("An OpenEnv server's address looks like openenv:http://127.0.0.1:8000.")
-    if parts.username or parts.password or parts.query:
-        raise envhub.InputError(f"An address is stored, so it may hold no password or query. Use {KEY_VARIABLE}.")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise envhub.InputError(f"An address is stored, so it may hold no password, query or #. Use {KEY_VARIABLE}.")
     return f"{_SCHEMES[parts.scheme]}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/ws')}"
 
 

@@ -1,11 +1,12 @@
 """Any OpenEnv server as a conversation. Its tools become the model's, and any other action becomes one tool."""
 
 import json
+import re
 import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 import envhub
@@ -17,6 +18,7 @@ MAX_CALLS_PER_MESSAGE = 64
 _TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 _REFUSED_ACTION = ("VALIDATION_ERROR", "EXECUTION_ERROR")
 _SERVER_FAULTS = ("transport_error", "timeout")
+_KEY = re.compile(r'(?:api.?key|authorization|(?:hf|api|auth|access).?token)": "[^"]{8}', re.IGNORECASE)
 
 
 class _Result(BaseModel):
@@ -36,7 +38,7 @@ class Foreign(RemoteEnv):
         reset: dict[str, JsonValue] = Field(default={})
         """Sent with each reset, beside the seed, as in `--set reset.level=3`."""
         hide: tuple[str, ...] = ()
-        """Fields of the observation that the model must not see."""
+        """Fields of the observation that the model must not see, at any depth."""
         min_reward: float = -1.0
         """The lowest total that an episode can earn. The protocol does not tell."""
         max_reward: float = 1.0
@@ -45,6 +47,18 @@ class Foreign(RemoteEnv):
         """Replies that an episode may take."""
         keep_reward_when_cut: bool = False
         """An episode that runs out of turns keeps what it earned, instead of dropping to `min_reward`."""
+
+        @field_validator("hide", mode="before")
+        @classmethod
+        def _listed(cls, names: Any) -> Any:
+            return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+        @field_validator("reset")
+        @classmethod
+        def _without_keys(cls, reset: dict[str, JsonValue]) -> dict[str, JsonValue]:
+            if _KEY.search(json.dumps(reset)):
+                raise ValueError("it is stored and exported, so it may hold no key. Give that to the server itself")
+            return reset
 
         @model_validator(mode="after")
         def _ordered(self) -> Self:
@@ -55,6 +69,7 @@ class Foreign(RemoteEnv):
     config: Config
     replay = "none"
     documents: ClassVar[dict[str, Any]]
+    _has_told_of_raising: ClassVar[bool] = False
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
@@ -69,6 +84,12 @@ class Foreign(RemoteEnv):
             raise envhub.InfrastructureError("The server ended the episode before its first action.")
         self._latest, self._counts = first.observation, {"tool_calls": 0, "tool_errors": 0}
         self._total = 0.0
+        for name in self.config.hide:
+            if _without(first.observation, (name,)) == first.observation:
+                fields = ", ".join(map(repr, first.observation)) or "none"
+                warnings.warn(
+                    f"`hide` names {name!r}, which the first observation lacks. It has {fields}.", stacklevel=1
+                )
         tools = self._listed_tools() if self._has_tools else [self._action_tool()]
         messages = envhub.Message.system(self._system()), envhub.Message.user(self._shown(first.observation))
         return envhub.Observation(
@@ -161,6 +182,9 @@ class Foreign(RemoteEnv):
         except ServerError as error:
             if error.code not in _REFUSED_ACTION:
                 raise
+            if error.code == "EXECUTION_ERROR" and not self._has_told_of_raising:
+                type(self)._has_told_of_raising = True
+                warnings.warn(f"A step that raises counts as the model's mistake. The first: {error}", stacklevel=1)
             problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.data.get("errors", ())]
             raise _Mistake("; ".join(problems[:5]) or str(error.data.get("message"))[:2000]) from None
 
@@ -177,10 +201,10 @@ class Foreign(RemoteEnv):
             texts = [block.get("text") if isinstance(block, dict) else None for block in blocks]
             if all(isinstance(text, str) for text in texts):
                 return "\n".join(map(str, texts)), bool(result.get("is_error"))
-        return result if isinstance(result, str) else _compact(result), False
+        return result if isinstance(result, str) else _compact(_without(result, self.config.hide)), False
 
     def _shown(self, observation: dict[str, Any]) -> str:
-        shown = {name: value for name, value in observation.items() if name not in self.config.hide}
+        shown = _without(observation, self.config.hide)
         return _compact({name: value for name, value in shown.items() if value or name != "metadata"})
 
 
@@ -196,6 +220,12 @@ def _read(data: dict[str, Any]) -> _Result:
         return _Result.model_validate(data)
     except ValidationError:
         raise envhub.InfrastructureError("The server's answer lacks `observation`, `reward` and `done`.") from None
+
+
+def _without(value: Any, names: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(one, names) for name, one in value.items() if name not in names}
+    return [_without(one, names) for one in value] if isinstance(value, list) else value
 
 
 def _compact(value: Any) -> str:

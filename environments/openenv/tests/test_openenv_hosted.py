@@ -146,6 +146,7 @@ def test_bad_targets_name_their_cause(cli):
             ("openenv:", 2, "is a bridge"),
             ("openenv:ftp://127.0.0.1", 2, "looks like"),
             ("openenv:http://ann:secret@127.0.0.1", 2, "no password"),
+            (f"openenv:{sums}#secret", 2, "no password"),
             (f"openenv:{dead}", 1, "Cannot reach"),
             (f"openenv:{other}", 2, "is no OpenEnv server"),
             (f"openenv:{sums},{vowels}", 2, "serve different environments"),

@@ -1,5 +1,7 @@
 """The bridge's settings."""
 
+import json
+import re
 from typing import Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -7,6 +9,7 @@ from pydantic import Field, JsonValue, model_validator
 import envhub
 
 RANDOM = "random"
+_KEY = re.compile(r'(?:api.?key|authorization|(?:hf|api|auth|access).?token)": "[^"]{8}', re.IGNORECASE)
 
 
 class Settings(envhub.Config):
@@ -33,6 +36,8 @@ class Settings(envhub.Config):
     def _consistent(self) -> Self:
         if self.min_reward >= self.max_reward:
             raise ValueError("min_reward must be below max_reward")
+        if _KEY.search(json.dumps(self.args)):
+            raise ValueError("`args` are stored and exported, so they may hold no key. Put it in a variable")
         if (self.others == RANDOM) != (self.others_url is None):
             raise ValueError("`others` names a model and `others_url` its endpoint, so give both or neither")
         return self

@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 
 from envhub_verifiers import pins, prime
 from envhub_verifiers.players import bracketed_options
+from envhub_verifiers.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,12 @@ def test_primes_names_neither_resolve_nor_go_to_a_proxy(monkeypatch):
     for host in ("api.pinference.ai", b"API.primeintellect.ai."):
         with pytest.raises(PermissionError), pytest.warns(UserWarning, match="turns Prime's endpoint"):
             hook("socket.getaddrinfo", (host, 443))
+
+
+def test_args_may_name_a_keys_variable_but_hold_no_key():
+    Settings(args={"judge_api_key_var": "OPENAI_API_KEY", "api_key": "EMPTY", "stop_token": "<|endoftext|>"})
+    with pytest.raises(ValueError, match="may hold no key"):
+        Settings(args={"judge": {"judge_api_key": "sk-0123456789"}})
 
 
 def test_a_random_seat_picks_among_the_last_options_and_not_earlier_moves():
