@@ -33,14 +33,12 @@ _Type = gguf.GGMLQuantizationType
 
 def require_supported(config: Any, tokenizer: Any) -> None:
     """Refuse, before its weights load, a model that llama.cpp would not run as it trained."""
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if config.model_type not in _ARCHITECTURES:
         cause = f"is a {config.model_type} model"
     elif getattr(config, "sliding_window", None):
         cause = "has a sliding window"
-    elif (rope := config.rope_parameters["rope_type"]) != "default" and (rope, config.model_type) != (
-        "llama3",
-        "llama",
-    ):
+    elif rope != "default" and (rope, config.model_type) != ("llama3", "llama"):
         cause = f"scales its positions by {rope}"
     elif _splitter(json.loads(tokenizer.backend_tokenizer.to_str())) is None:
         cause = "has another kind of tokenizer"
@@ -156,4 +154,4 @@ def _storage(name: str, weight: torch.Tensor, quantize: str | None) -> gguf.GGML
         return _Type.F32
     if not quantize or weight.shape[-1] % gguf.GGML_QUANT_SIZES[_Type.Q8_0][0]:
         return _Type.F16
-    return _Type[quantize.upper()] if name.startswith("blk.") else _Type.Q8_0
+    return _Type.Q4_0 if quantize == "q4_0" and name.startswith("blk.") else _Type.Q8_0
