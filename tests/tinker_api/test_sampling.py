@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import tinker
 from tinker import ModelInput, SamplingParams
@@ -70,6 +72,47 @@ def test_an_inflight_client_follows_later_saves(ann):
     client.optim_step(tinker.AdamParams(learning_rate=0.01))
     second = client.save_weights_and_get_sampling_client(kind="inflight").result()
     assert first.compute_logprobs(PROMPT).result() == second.compute_logprobs(PROMPT).result() != before
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """Return what has the server sweep, which it does before each of a training client's calls."""
+    monkeypatch.setattr("envhub_trainer.server.tinker.worker._SECONDS_BETWEEN_SWEEPS", 0)
+    return lambda client: [client.optim_step(tinker.AdamParams()).result() for _ in range(2)]
+
+
+def test_a_waiting_request_keeps_the_weights_that_an_inflight_save_replaces(ann, monkeypatch, sweep):
+    def late(self, adapter, request):
+        folders.append(adapter.folder)
+        waiting.set()
+        go.wait(60)
+        return sample(self, adapter, request)
+
+    sample, folders, waiting, go = SharedModel.sample, [], threading.Event(), threading.Event()
+    monkeypatch.setattr(SharedModel, "sample", late)
+    sampler = (client := ann.new()).save_weights_and_get_sampling_client(kind="inflight").result()
+    reply = sampler.sample(PROMPT, 1, SamplingParams(max_tokens=1))
+    waiting.wait(60)
+    client.save_weights_and_get_sampling_client(kind="inflight").result()
+    sweep(client)
+    go.set()
+    assert len(reply.result().sequences[0].tokens) == 1
+    sweep(client)
+    assert not folders[0].exists()
+
+
+def test_saving_under_a_name_again_leaves_its_earlier_client_its_weights(ann, sweep):
+    def save():
+        path = client.save_weights_for_sampler("latest").result().path
+        return ann.service.create_sampling_client(model_path=path).result()
+
+    client = ann.new()
+    before = (first := save()).compute_logprobs(PROMPT).result()
+    client.forward_backward([supervised(IDS)], "cross_entropy")
+    client.optim_step(tinker.AdamParams(learning_rate=0.01))
+    second = save()
+    sweep(client)
+    assert first.compute_logprobs(PROMPT).result() == before != second.compute_logprobs(PROMPT).result()
 
 
 def test_replies_in_flight_are_limited_and_a_cancelled_request_gives_up_its_places(ann, monkeypatch):

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -164,13 +165,12 @@ def samplers(runs: Runs, snapshots: Snapshots, sampling: Sampling, blank: Adapte
     @router.post("/asample")
     def asample(request: types.SampleRequest, owner: Owner) -> types.UntypedAPIFuture:
         runs.check_base_model(request.base_model)
-        if request.sampling_session_id is not None:
-            key = snapshots.use_sampler(owner, request.sampling_session_id).snapshot
-        else:
-            key = None if request.model_path is None else snapshots.find(owner, request.model_path).key
         is_numbered = request.sampling_session_id is not None and request.seq_id is not None
         name = digest(request.model_dump_json())[:32] if is_numbered else secrets.token_hex(16)
-        sampling.submit(owner, PREFIX + name, snapshots.adapter(key) if key else blank, request)
+        with ExitStack() as stack:
+            adapter = stack.enter_context(snapshots.held(owner, request.sampling_session_id, request.model_path))
+            result, holding = sampling.submit(owner, PREFIX + name, adapter or blank, request), stack.pop_all()
+        result.add_done_callback(lambda _: holding.close())
         sequences = [f"{name}:{index}" for index in range(request.num_samples)]
         return types.UntypedAPIFuture(request_id=PREFIX + name, sample_sequence_ids=sequences)
 

@@ -55,7 +55,7 @@ class Sampling:
         self._closed = threading.Event()
         threading.Thread(target=self._forget_abandoned, name="envhub-tinker", daemon=True).start()
 
-    def submit(self, owner: str, request_id: str, adapter: Adapter, request: types.SampleRequest) -> None:
+    def submit(self, owner: str, request_id: str, adapter: Adapter, request: types.SampleRequest) -> Future[Result]:
         """Start to sample. A repeat of the request changes nothing."""
         job, limit = _Job(), self._config.max_in_flight
         if not 1 <= request.num_samples <= limit:
@@ -63,13 +63,14 @@ class Sampling:
         draw = replace(self._read(request), cancelled=job.cancelled)
         scored = _scored_tokens(request, len(draw.prompt))
         with self._lock:
-            if (owner, request_id) in self._jobs:
-                return
+            if earlier := self._jobs.get((owner, request_id)):
+                return earlier.result
             if self._in_flight + request.num_samples > limit:
                 raise Refusal(429, f"The server takes {counted(limit, 'completion')} at once. Try again shortly.")
             self._in_flight += request.num_samples
             self._jobs[owner, request_id] = job
         self._requests.submit(self._answer, job, adapter, draw, request.num_samples, scored)
+        return job.result
 
     def result(self, owner: str, request_id: str) -> Future[Result]:
         if (job := self._jobs.get((owner, request_id))) is None:  # At a 410 the client samples again.

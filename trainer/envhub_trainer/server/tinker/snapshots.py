@@ -4,8 +4,11 @@ import re
 import secrets
 import shutil
 import sqlite3
+import threading
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +55,8 @@ class SamplingSession:
 class Snapshots:
     def __init__(self, database: TinkerDatabase, folder: Path, idle_hours: float) -> None:
         self._database, self._folder, self._idle_seconds = database, folder, idle_hours * 3600
+        self._held: Counter[str | None] = Counter()
+        self._holding = threading.Lock()
         database.remove_orphans(folder, "SELECT key FROM snapshots")
         database.execute("UPDATE samplers SET expires = ? WHERE expires > 0", time.time() + self._idle_seconds)
 
@@ -92,8 +97,8 @@ class Snapshots:
         return Snapshot(key, run.key, name, time.time(), time.time(), expires, size, stored)
 
     def record(self, connection: sqlite3.Connection, snapshot: Snapshot) -> None:
-        """Add it in the caller's transaction. One that had its name is left to `sweep`."""
-        replaced = "UPDATE snapshots SET name = NULL, expires = 0 WHERE run = ? AND name = ?"
+        """Add it in the caller's transaction. One that had its name stays, unnamed, for its sampling clients."""
+        replaced = "UPDATE snapshots SET name = NULL WHERE run = ? AND name = ?"
         connection.execute(replaced, (snapshot.run, snapshot.name))
         connection.execute("INSERT INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?)", tuple(vars(snapshot).values()))
 
@@ -131,6 +136,21 @@ class Snapshots:
         self._database.execute("UPDATE snapshots SET used = ? WHERE key = ?", time.time(), rows[0]["snapshot"])
         return SamplingSession(**rows[0])
 
+    @contextmanager
+    def held(self, owner: str, sampler_id: str | None, path: str | None) -> Iterator[Adapter | None]:
+        """Yield the weights to sample from, or None for the base model. They stay, even if a save replaces them."""
+        with self._holding:
+            if sampler_id is not None:
+                key = self.use_sampler(owner, sampler_id).snapshot
+            else:
+                key = None if path is None else self.find(owner, path).key
+            self._held[key] += 1
+        try:
+            yield self.adapter(key) if key else None
+        finally:
+            with self._holding:
+                self._held -= Counter([key])
+
     def keep_alive(self, owner: str, session: str, alive: bool = True) -> None:
         expires = time.time() + self._idle_seconds if alive else 0
         self._database.execute(
@@ -140,15 +160,18 @@ class Snapshots:
     def sweep(self) -> None:
         """Delete what has expired, and the unnamed copies that no client is likely to ask for."""
         self._database.execute("DELETE FROM samplers WHERE expires < ?", time.time())
+        for row in self._database.query("SELECT key FROM snapshots WHERE expires < ?", time.time()):
+            self.delete(row["key"])
         unwanted = """
-            SELECT key FROM snapshots WHERE expires < ?
-            UNION SELECT key FROM (
+            SELECT key FROM (
                 SELECT key, row_number() OVER (PARTITION BY run ORDER BY used DESC) AS place
                 FROM snapshots WHERE name IS NULL
             ) WHERE place > ? OR NOT EXISTS (SELECT 1 FROM samplers WHERE snapshot = key)
         """
-        for row in self._database.query(unwanted, time.time(), UNNAMED_KEPT):
-            self.delete(row["key"])
+        for row in self._database.query(unwanted, UNNAMED_KEPT):
+            with self._holding:
+                if not self._held[row["key"]]:
+                    self.delete(row["key"])
 
 
 def path_of(run: Run, name: str | None) -> str:
