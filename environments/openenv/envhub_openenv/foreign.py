@@ -184,7 +184,8 @@ class Foreign(RemoteEnv):
                 raise
             if error.code == "EXECUTION_ERROR" and not self._has_told_of_raising:
                 type(self)._has_told_of_raising = True
-                warnings.warn(f"A step that raises counts as the model's mistake. The first: {error}", stacklevel=1)
+                first = envhub.printable(str(error))
+                warnings.warn(f"A step that raises counts as the model's mistake. The first: {first}", stacklevel=1)
             problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.data.get("errors", ())]
             raise _Mistake("; ".join(problems[:5]) or str(error.data.get("message"))[:2000]) from None
 

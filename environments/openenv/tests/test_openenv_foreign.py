@@ -23,7 +23,7 @@ def converse(connection):
             connection.send(json.dumps({"type": "observation", "data": {"observation": SEEN}}))
         elif request["type"] == "step" and request["data"] == {}:
             connection.send(
-                json.dumps({"type": "error", "data": {"code": "EXECUTION_ERROR", "message": "No database"}})
+                json.dumps({"type": "error", "data": {"code": "EXECUTION_ERROR", "message": "No database\x1b[2J"}})
             )
         else:
             return
@@ -53,5 +53,6 @@ def test_the_first_exception_is_quoted_and_a_hang_up_is_an_error(name):
         env.reset(seed=0)
         env.step(calling("act", {})), env.step(calling("act", {}))
         assert sum("No database" in str(one.message) for one in caught) == 1
+        assert not any("\x1b" in str(one.message) for one in caught)
         with pytest.raises(envhub.InfrastructureError, match="connection"):
             env.step(calling("act", {"number": 1}))
