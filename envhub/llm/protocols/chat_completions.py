@@ -159,7 +159,7 @@ def _message(reply: Message) -> dict[str, Any]:
 
 def _ending(reply: Reply) -> dict[str, Any]:
     reason = "length" if reply.cut_off else "tool_calls" if reply.message.tool_calls else "stop"
-    tokens = [
+    tokens: list[dict[str, Any]] = [
         {"token": text, "logprob": value, "bytes": None, "top_logprobs": []} for text, value in reply.logprobs or ()
     ]
     return {"finish_reason": reason, "logprobs": {"content": tokens} if tokens else None, **reply.extras}

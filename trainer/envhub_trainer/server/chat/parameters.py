@@ -26,7 +26,7 @@ _LEAST_TOP_P = 1e-6  # vLLM refuses 0.
 
 
 def refuse_what_is_not_honoured(chat: ChatRequest, template: Mapping[str, Any]) -> None:
-    neutral = _NEUTRAL | {"chat_template_kwargs": ({}, template)}
+    neutral: dict[str, tuple[Any, ...]] = _NEUTRAL | {"chat_template_kwargs": ({}, template)}
     for name, value in (chat.model_extra or {}).items():
         if value is not None and name not in _WITHOUT_EFFECT and value not in neutral.get(name, ()):
             cure = f"Leave it out, or set it to {neutral[name][-1]}." if name in neutral else "Leave it out."

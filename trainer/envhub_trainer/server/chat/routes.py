@@ -100,7 +100,8 @@ class _Desk:
         listener = Listener(partial(loop.call_soon_threadsafe, news.set) if writer.streams else None)
         answering = self.start(partial(self._answer, request, owner, writer.name, listener), count)
         watching = asyncio.create_task(_set_on_hang_up(connection, listener.cancelled))
-        answering.add_done_callback(lambda _: (watching.cancel(), news.set()))
+        answering.add_done_callback(lambda _: watching.cancel())
+        answering.add_done_callback(lambda _: news.set())
         # The status waits for the first token, so that a bad prompt gets a 400 and not a broken stream.
         await news.wait()
         kept = choice_ids(writer.name, count) if request.model not in self._service.untrainable else []

@@ -41,7 +41,8 @@ class Transcripts:
             trajectory: The tag in the model's name.
             history_from: How many messages a request that continues this one leaves out. With None, none may.
         """
-        now, last, rows = time.time(), None, []
+        now, rows = time.time(), list[tuple[object, ...]]()
+        last: bytes | None = None
         for message in messages:
             text = message.model_dump_json(exclude_defaults=True)
             key: bytes = hashlib.sha256((last or f"{owner}/{model}".encode()) + text.encode()).digest()[:16]
