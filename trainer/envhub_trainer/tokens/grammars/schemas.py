@@ -69,7 +69,7 @@ def in_schema_order(value: Any, schema: Schema, root: Schema | None = None) -> A
         return value
     fitting = [option for option in options if value.keys() <= option.get("properties", {}).keys()]
     listed = {name: own for option in fitting[:1] or options for name, own in option.get("properties", {}).items()}
-    others = next((option["additionalProperties"] for option in options if option.get("additionalProperties")), {})
+    others: Any = next((one["additionalProperties"] for one in options if one.get("additionalProperties")), {})
     names = [name for name in listed | value if name in value]
     return {name: in_schema_order(value[name], listed.get(name, others), root) for name in names}
 
