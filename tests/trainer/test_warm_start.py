@@ -77,6 +77,12 @@ def test_the_users_settings_outrank_those_recommended_for_training(quick):
         assert find_run(store, result.run).config["env"] == {"word": "dd"}
 
 
+def test_a_function_keeps_the_settings_that_it_chose(quick):
+    result = quick(lambda: Recommending(word="ee"), steps=0)
+    with Store() as store:
+        assert find_run(store, result.run).config["env"] == {"word": "ee"}
+
+
 @pytest.mark.parametrize("where", ["imitating", "after"])
 def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(quick, monkeypatch, where):
     settings = {"warm_start_tasks": 8, "kl_weight": 0.5, "learning_rate": 0.01, "groups": 1, "entropy_floor": 9}
