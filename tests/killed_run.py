@@ -17,7 +17,7 @@ SETTINGS |= {"learning_rate": 0.01, "entropy_weight": 0.01, "progress": False}
 FILE_EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
 
-def train_until_killed(home, model, run, kind, moment, counts):
+def train_until_killed(home, model, run, kind, moment, counts, dtype):
     """Train, and die at the `moment`th event of a kind: a file operation on a checkpoint, a reply, or a SQL write."""
     os.environ["ENVHUB_HOME"] = str(home)
     torch.set_num_threads(1)
@@ -42,4 +42,4 @@ def train_until_killed(home, model, run, kind, moment, counts):
 
     Store.__init__, Counted.__name__ = traced, "Vowels"
     sys.addaudithook(lambda event, given: event in FILE_EVENTS and "checkpoints" in str(given[0]) and count(0))
-    train(Counted, model=model, run=run, **SETTINGS)
+    train(Counted, model=model, run=run, dtype=dtype, **SETTINGS)

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import logging
 import math
 import os
 import secrets
@@ -136,9 +137,10 @@ class TrainableModel:
             [{"completions": one.completions, "reward": float(one.reward or 0)} for one in group] for group in listed
         ]
         headers = {"Idempotency-Key": idempotency_key or secrets.token_hex(16)}
-        return dict(
-            await self._server.json("POST", f"{self._route}/jobs", json={"groups": body, **settings}, headers=headers)
-        )
+        job = await self._server.json("POST", f"{self._route}/jobs", json={"groups": body, **settings}, headers=headers)
+        for warning in job.get("warnings", ()):
+            logging.getLogger(__name__).warning("%s", warning)
+        return dict(job)
 
     async def steps(self, job: str) -> AsyncIterator[dict[str, Any]]:
         """Each of the job's gradient steps, once, as it ends."""

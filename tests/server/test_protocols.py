@@ -57,6 +57,13 @@ def test_a_job_names_the_option_that_makes_a_completion_untrainable(ann, route, 
     assert refusal["message"].startswith(f"{name} cannot be trained on. It was sampled with {next(iter(option))},")
 
 
+@pytest.mark.parametrize(("temperature", "warned"), [(0, 1), (0.5, 0)])
+def test_a_job_takes_a_greedy_completion_with_a_warning(ann, temperature, warned):
+    name = ask(ann, "/chat/completions", temperature=temperature).json()["id"]
+    job = ann.submit([[{"completions": [name], "reward": 1}]]).json()
+    assert ["1 greedy completion" in warning for warning in job["warnings"]] == [True] * warned
+
+
 def test_truncation_and_penalties_reach_the_sampler(ann):
     def said(**request):
         return ann.chat(max_tokens=16, seed=1, **request).choices[0].message.content

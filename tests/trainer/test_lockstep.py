@@ -20,7 +20,7 @@ from toy_envs import Vowels
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
-    tiny.model("llama", **tiny.WIDE).save_pretrained(folder)
+    tiny.model("llama", **tiny.WIDE).bfloat16().save_pretrained(folder)
     tiny.tokenizer("smollm2").save_pretrained(folder)
     return str(folder)
 
@@ -63,7 +63,7 @@ def test_in_mixed_a_resumed_run_has_an_unbroken_runs_waves_and_its_weights_to_th
     assert torch.equal(weights(resumed), weights(unbroken)) and resumed.after == unbroken.after
 
 
-def test_a_wave_goes_without_an_environment_that_keeps_it_waiting(quick, monkeypatch):
+def test_a_wave_goes_without_an_environment_that_keeps_it_waiting(quick, monkeypatch, caplog):
     monkeypatch.setattr(lockstep, "PATIENCE_SECONDS", 0.05)
     first, other_ended = threading.Lock(), threading.Event()
 
@@ -76,6 +76,7 @@ def test_a_wave_goes_without_an_environment_that_keeps_it_waiting(quick, monkeyp
             return super().respond(message)
 
     assert quick(Waiting, dtype="mixed", steps=0).before.errors == 0
+    assert caplog.text.count("may not repeat") == 1
 
 
 def test_with_less_concurrency_than_episodes_no_wave_waits_for_those_in_the_queue(quick, monkeypatch, waves):
@@ -104,3 +105,9 @@ def test_auto_means_mixed_for_a_new_run_on_a_cpu_with_bfloat16(
         return make_plan(kind(model=model, **settings), began_in=began_in).dtype
 
     assert [dtype(wide_model, True), dtype(wide_model, False), dtype(tiny_model, True)] == [expected, *["float32"] * 2]
+
+
+def test_auto_does_not_round_a_model_that_is_stored_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: True)
+    tiny.model("llama", **tiny.WIDE).save_pretrained(tmp_path)
+    assert make_plan(TrainConfig(model=str(tmp_path))).dtype == "float32"

@@ -105,6 +105,9 @@ def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(
     monkeypatch.setattr(Run, "commit", stop_after_a_step)
     with pytest.raises(KeyboardInterrupt):
         quick(Recommending, run="cut", **settings)
+    if where == "imitating":
+        with pytest.raises(envhub.InputError, match="under way with warm_start_batch_size = 2"):
+            train(Recommending, run="cut", resume=True, warm_start_batch_size=4)
     resumed = train(Recommending, run="cut", resume=True, progress=False)
     assert batches == ([1, 2, 3, 3, 4] if where == "imitating" else [1, 2, 3, 4])
     torch.testing.assert_close(weights(resumed.adapter), weights(whole.adapter), atol=1e-5, rtol=0)

@@ -174,7 +174,7 @@ def load_backend(
             if isinstance(config, RunConfig) and plan.device == "cpu" and plan.dtype != "float32" and not plan.max_lag:
                 lockstep = Lockstep(sampler, config.concurrency)
         stack.callback(sampler.close)
-        facts = {"trained_in": plan.dtype}
+        facts = {"trained_in": plan.dtype, "trained_on": torch.device(plan.device).type}
         yield LocalBackend(
             config, plan.model, plan.max_lag, renderer, learner, sampler, checkpoints, facts, lockstep=lockstep
         )

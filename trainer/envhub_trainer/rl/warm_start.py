@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from envhub.errors import InputError
 from envhub.store.runs import checkpoints_in, run_folder
 from envhub_trainer.backends.checkpoints import Checkpoints, Position
-from envhub_trainer.config import TrainConfig
+from envhub_trainer.config import IMITATION_SETTINGS, TrainConfig
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.run.run import Run
 from envhub_trainer.supervised.data import from_teacher, tokenize
@@ -35,6 +35,12 @@ class WarmStart:
             self._obstacle = f"{run.env.name} has no expert to imitate."
         elif run.config.server:
             self._obstacle = "A training server cannot imitate."
+        if checkpoints_in(self._saved.run_folder) and not run.warm_start_step:
+            for name in IMITATION_SETTINGS:
+                if (then := run.settings.earlier.get(name)) not in (None, getattr(run.config, name)):
+                    raise InputError(
+                        f"The warm start is under way with {name} = {then}. Keep that, or start a new run."
+                    )
         if self._obstacle and run.config.warm_start is True:
             if "warm_start" in given:
                 raise InputError(f"{self._obstacle} Leave out warm_start.")
@@ -73,6 +79,7 @@ class WarmStart:
             run.local_backend.learner.start_afresh()
             run.commit(replace(run.position, step=step), metrics)
             run.backend.publish(step, keep=run.best_step)
+        run.local_backend.checkpoints.wait()
         shutil.rmtree(self._saved.run_folder, ignore_errors=True)
         run.evaluate_if_due()
 

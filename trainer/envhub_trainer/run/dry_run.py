@@ -16,12 +16,14 @@ def dry_run(env: Sources, config: ConfigSource, settings: dict[str, Any]) -> dic
         run = resolve_settings(TrainConfig, env, given_settings(TrainConfig, config, settings), store)
     assert run.env
     resolved = run.config.model_dump(mode="json") | {"env": run.env.settings}
-    found = {"plan": None, "memory": None} if run.config.server else preview(run.config, run.env.max_turns)
+    found: dict[str, Any] = {"plan": None, "memory": None}
+    if not run.config.server:
+        found = preview(run.config, run.env.max_turns, run.earlier.get("trained_in"))
     decided = {key: value for key, value in (found["plan"] or {}).items() if key in resolved and key != "vllm_command"}
     return {"environment": run.env.name, "config": resolved | decided, **found}
 
 
-def preview(config: TrainConfig, max_turns: int | None = None) -> dict[str, Any]:
+def preview(config: TrainConfig, max_turns: int | None = None, began_in: str | None = None) -> dict[str, Any]:
     """Return the `plan`, and the learner's `memory` in bytes, by part."""
     require_training()
     with given_servers(config) as given:
@@ -31,5 +33,5 @@ def preview(config: TrainConfig, max_turns: int | None = None) -> dict[str, Any]
     from envhub_trainer.hardware.memory import Shape
     from envhub_trainer.model.loading import skeleton
 
-    plan = make_plan(config, served, max_turns=max_turns)
+    plan = make_plan(config, served, began_in, max_turns)
     return {"plan": asdict(plan), "memory": estimate(plan, config, Shape.of(skeleton(plan.model)))}

@@ -4,6 +4,7 @@ In 16 bits, a reply's rounding depends on what else is decoded beside it, and no
 requests wait until every episode under way has made one or ended, and then go to the sampler together, in one order.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +17,10 @@ from envhub.sdk.trajectory import Tokens
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Request
 
+log = logging.getLogger(__name__)
+
 PATIENCE_SECONDS = 5.0
-"""How long an idle sampler waits for a slow environment. Past that, a wave goes without it."""
+"""How long an idle sampler waits for a slow environment. Past that, no request waits again."""
 
 
 @dataclass
@@ -52,8 +55,11 @@ class Lockstep:
             self._last_change = time.monotonic()
             while own.reply is None:
                 patience = PATIENCE_SECONDS - (0 if self._decoding else time.monotonic() - self._last_change)
-                if self._is_complete() or patience <= 0:
+                if self._is_complete():
                     self._release()
+                elif patience <= 0:
+                    self._concurrency = 0  # Episodes may be queueing for something, and would stall every wave.
+                    log.warning("A slow environment ends sampling in lockstep, so this run may not repeat exactly.")
                 else:
                     self._changed.wait(patience)
         try:

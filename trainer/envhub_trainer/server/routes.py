@@ -105,8 +105,9 @@ def jobs(service: Service) -> APIRouter:
         idempotency_key: Annotated[str | None, Header(max_length=200)] = None,
     ) -> Job:
         """Once accepted, a job is applied exactly once. A repeated Idempotency-Key gives the first job again."""
-        job = service.jobs.submit(service.models.find(owner, name), request, idempotency_key or None)
-        return service.jobs.find(owner, job)
+        model = service.models.find(owner, name)
+        job = service.jobs.find(owner, service.jobs.submit(model, request, idempotency_key or None))
+        return job.model_copy(update={"warnings": service.jobs.warnings(model, request)})
 
     @router.get("/models/{name}/jobs")
     def list_jobs(name: str, owner: Owner, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> list[Job]:

@@ -131,16 +131,22 @@ def _write_model(
     return serving
 
 
+def _merged_dtype(run: RunInfo) -> str:
+    """Name the type of merged weights. 16 bits round a small update away, and a model from a CPU has room for 32."""
+    from envhub_trainer.hardware.devices import weight_dtype
+
+    trained_in = run.config.get("trained_in", "float32")
+    return "float32" if (trained_in, run.config.get("trained_on")) == ("mixed", "cpu") else weight_dtype(trained_in)
+
+
 def _with_adapter(run: RunInfo, adapter: Path) -> tuple[Any, list[int]]:
     """Load the base with the adapter beside it. Also returns the ids that end a reply."""
     import torch
     from peft import PeftModel
 
-    from envhub_trainer.hardware.devices import weight_dtype
     from envhub_trainer.model.loading import load
 
-    dtype = weight_dtype(run.config.get("trained_in", "float32"))
-    base, renderer = load(run.model, torch.device("cpu"), dtype, run.config["template"])
+    base, renderer = load(run.model, torch.device("cpu"), _merged_dtype(run), run.config["template"])
     return PeftModel.from_pretrained(base, str(adapter), torch_device="cpu"), sorted(renderer.stop_ids)
 
 
@@ -149,13 +155,11 @@ def _write_merged(run: RunInfo, adapter: Path, renderer: "Renderer", folder: Pat
     from transformers import GenerationConfig
     from transformers.utils import cached_file
 
-    from envhub_trainer.hardware.devices import weight_dtype
-
     with_adapter, stop_ids = _with_adapter(run, adapter)
     model = with_adapter.merge_and_unload()
     # The base's own defaults, such as a repetition penalty, are not what it trained with.
     model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=renderer.tokenizer.pad_token_id)
-    model.to(getattr(torch, weight_dtype(run.config.get("trained_in", "float32")))).save_pretrained(folder)
+    model.to(getattr(torch, _merged_dtype(run))).save_pretrained(folder)
     if model.config.get_text_config() is not model.config:  # A server needs these to load a vision tower.
         for name in _PROCESSOR_FILES:
             if found := cached_file(run.model, name, _raise_exceptions_for_missing_entries=False):

@@ -20,7 +20,7 @@ from envhub_trainer.sampling.policy import ModelPolicy
 from envhub_trainer.sampling.sampler import Request
 from envhub_trainer.server.chat import parameters
 from envhub_trainer.server.chat.drafts import Draft
-from envhub_trainer.server.completions import CompletionStore
+from envhub_trainer.server.completions import GREEDY, CompletionStore
 from envhub_trainer.server.config import Refusal, ServeConfig
 from envhub_trainer.server.models import Adapter
 from envhub_trainer.server.shared_model import AdapterSampler, SharedModel
@@ -86,7 +86,7 @@ class Completer:
             adapter.model,
             dict(zip(choice_ids(name, len(calls)), calls, strict=True)),
             self._efforts.options(chat.reasoning_effort),
-            untrainable=" and ".join(parameters.reshaping(chat)) or None,
+            untrainable=" and ".join(parameters.reshaping(chat)) or (None if parameters.temperature(chat) else GREEDY),
         )
         drawn = [call.tokens for call in calls if call.tokens]
         sampled = sum(len(tokens.sampled) for tokens in drawn)
