@@ -1,9 +1,6 @@
 """A real `envhub host`, in a thread or in a process of its own."""
 
 import asyncio
-import re
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -11,6 +8,7 @@ from envhub.hosting.server import Host, Limits
 from envhub.hub.loading import environment
 from envhub.web.keys import Keys
 from envhub.web.ports import address, listen
+from server_process import server_process
 
 
 @contextmanager
@@ -31,16 +29,5 @@ def in_thread(source, settings=None, keys=None, port=0, **limits):
             thread.join()
 
 
-@contextmanager
 def in_process(*arguments):
-    command = [sys.executable, "-m", "envhub", "host", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            said = []
-            while not (found := re.search(r"Hosting \S+ at (\S+)", line := process.stderr.readline())):
-                assert line, "".join(said)
-                said.append(line)
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield found[1], process
-        finally:
-            process.kill()
+    return server_process("host", r"Hosting \S+ at (\S+)", *arguments)

@@ -1,8 +1,5 @@
 """A real training server, in a thread or in a process of its own."""
 
-import re
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -14,6 +11,7 @@ from envhub_trainer.run.trained import find_trained
 from envhub_trainer.server.app import create_app
 from envhub_trainer.server.config import ServeConfig
 from envhub_trainer.server.service import running
+from server_process import server_process
 
 
 @contextmanager
@@ -31,16 +29,5 @@ def in_thread(model, keys=None, **settings):
             thread.join()
 
 
-@contextmanager
 def in_process(*arguments):
-    command = [sys.executable, "-m", "envhub", "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            said = []
-            while not (found := re.search(r"Serving at (\S+)/v1", line := process.stderr.readline())):
-                assert line, "".join(said)
-                said.append(line)
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield found[1], process
-        finally:
-            process.kill()
+    return server_process("serve", r"Serving at (\S+)/v1", *arguments)

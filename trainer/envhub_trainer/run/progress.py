@@ -63,8 +63,8 @@ class Progress:
 
     def end_step(self, step: int, steps: int, metrics: Mapping[str, Any]) -> None:
         if "warm_start" in metrics:  # It says nothing of how long the other steps take.
-            figures = f"imitated {counted(metrics['warm_start'], 'batch', 'batches')}  loss {metrics['loss']:.3f}"
-            self.say(f"step {step:{len(str(steps))}}/{steps}  {figures}  {metrics['seconds']:.1f}s")
+            learned = f"imitated {counted(metrics['warm_start'], 'batch', 'batches')}  loss {metrics['loss']:.3f}"
+            self.say(f"step {step:{len(str(steps))}}/{steps}  {learned}  {metrics['seconds']:.1f}s")
             return
         self._seconds.append(metrics["seconds"])
         eta = f"ETA {_clock(statistics.fmean(self._seconds) * (steps - step))}"

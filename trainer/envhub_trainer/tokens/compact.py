@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -125,7 +125,7 @@ class Compactor:
             )
 
 
-def _shared_text(prompts: Sequence[str], least: float) -> dict[str, str]:
+def _shared_text(prompts: Sequence[str], least: float) -> dict[str, Any]:
     """Return the whole sentences that at least `least` prompts start and end with, as fields of a FixedPrompt."""
     sentences = Counter({tuple(_SENTENCE_END.split(text)): count for text, count in Counter(prompts).items()})
     start, rests = _shared_start(sentences, least)
