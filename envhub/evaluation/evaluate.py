@@ -122,7 +122,8 @@ class _ModelEvaluation:
         key = digest([self.exam.fingerprint, player.model_dump(mode="json"), settings.rollouts, nonce])[:32]
         identity: dict[str, Any] = {"id": secrets.token_hex(6), "created": time.time(), "envhub": __version__}
         identity["path"] = self.env.reference if self.env.reference != self.env.name else None
-        timed = min(settings.timed, self.exam.tasks)
+        is_timed_alone = not self.resolved.function or "timed" in settings.model_fields_set
+        timed = min(settings.timed, self.exam.tasks) if is_timed_alone else 0
         new = ResultHeader(**identity, exam=self.exam, player=player, rollouts=settings.rollouts, timed=timed)
         with claim_lock(f"eval+{key}", f"Another process is evaluating {player.name} on this test. Let it finish."):
             header = results.begin(self.store, new, key, settings.fresh)

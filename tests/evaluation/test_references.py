@@ -30,6 +30,7 @@ def test_each_baseline_stands_on_the_experts_board(name):
     assert {exams[baseline] == exams["expert"] for baseline in load(name)[1].baselines} == {True}
 
 
+@pytest.mark.slow
 def test_the_index_says_what_the_episodes_do_and_no_file_holds_real_mail_or_a_path():
     with Store() as store:
         for one in references.shipped():

@@ -138,7 +138,7 @@ def test_new_makes_a_package_with_the_same_tasks_that_needs_the_files_no_more(cl
 
 
 def test_train_imitates_the_files_answers_first(cli, tiny_model, tmp_path):
-    small = ("--steps", 1, "-n", 2, "-o", "warm_start_epochs=1", "-o", "compact=true", "--json")
+    small = ("--steps", 2, "--groups", 1, "-n", 2, "-o", "warm_start_epochs=1", "-o", "compact=true", "--json")
     code, out, err = cli("train", table(tmp_path / "a.csv", TICKETS[:20]), "--model", tiny_model, *small)
     assert code == 0, err
     assert "exact" in json.loads(out)["warm_start"]["metrics"] and "leave out the system prompt" in err

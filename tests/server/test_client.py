@@ -26,6 +26,7 @@ async def episode(model, sign=1, stream=False, seed=None):
     return trajectory
 
 
+@pytest.mark.slow
 def test_two_models_learn_opposite_things_while_a_third_is_served(ann, bob):
     async def learn(user, sign):
         async with TrainableModel(user.name, user.url, user.key) as model:

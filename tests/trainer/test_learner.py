@@ -139,7 +139,8 @@ def test_identical_replies_of_opposite_advantage_cancel():
 def test_each_distinct_token_runs_once_within_the_budget_and_logits_only_where_there_is_a_loss():
     built, sizes, heads = tiny.network(), [], []
     built.base.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
-    built.base.get_output_embeddings().register_forward_pre_hook(lambda _, states: heads.append(len(states[0])))
+    head = built.engine.head
+    built.engine.head = lambda states: heads.append(len(states)) or head(states)
     prompt = tuple(range(50))
     episodes = [Datum.of([Tokens(prompt, (100 + n, 7, 8), (-5.0,) * 3, 0)], n % 2 - 0.5) for n in range(100)]
     statistics = Learner(built, 1000).forward_backward(episodes, LossConfig())
