@@ -18,7 +18,10 @@ FILE_EVENTS = ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
 
 
 def train_until_killed(home, model, run, kind, moment, counts, dtype):
-    """Train, and die at the `moment`th event of a kind: a file operation on a checkpoint, a reply, or a SQL write."""
+    """Train, and die at the `moment`th event of a kind.
+
+    The kinds are a file operation on a checkpoint, a reply, a SQL write, and a write to a half-made checkpoint.
+    """
     os.environ["ENVHUB_HOME"] = str(home)
     torch.set_num_threads(1)
     lock = threading.Lock()
@@ -42,4 +45,5 @@ def train_until_killed(home, model, run, kind, moment, counts, dtype):
 
     Store.__init__, Counted.__name__ = traced, "Vowels"
     sys.addaudithook(lambda event, given: event in FILE_EVENTS and "checkpoints" in str(given[0]) and count(0))
+    sys.addaudithook(lambda event, given: event == "open" and "checkpoints/partial/" in str(given[0]) and count(3))
     train(Counted, model=model, run=run, dtype=dtype, **SETTINGS)

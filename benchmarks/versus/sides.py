@@ -99,7 +99,8 @@ def envhub_side(job: Job, pace: Pace) -> None:
                 kept = ("distinct_rollouts", "sampled_tokens", "flat_tokens", "tree_tokens", "sampling_seconds")
                 pace.end(**{key: metrics[key] for key in (*kept, "logprob_gap")}, flop=sum(work))
 
-        run.steps, run.remaining_steps, run.evaluate_if_due = job.steps, paced_steps, lambda: None
+        # One step to spare, or the loop would return before the last is timed.
+        run.steps, run.remaining_steps, run.evaluate_if_due = job.steps + 1, paced_steps, lambda: None
         with closing(RolloutBuffer(run, run.env)) as rollouts:
             grpo_loop(run, backend, rollouts, Teacher(), until=lambda: False)
     with Store() as store:

@@ -218,9 +218,8 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         _print_judge(judged)
     for warning in result.warnings:
         say(f"\nWarning: {warning}")
-    if not getattr(result, "had_signal", True):
-        say("\nNo step had a signal, so there is nothing to export. `envhub ui` shows its episodes.")
-        return
+    if not (had_signal := getattr(result, "had_signal", True)):
+        say("\nNo step had a signal, so the adapter is unchanged and there is nothing to export.")
     if (best := getattr(result, "best_step", None)) not in (None, result.steps):
         say(f"\nStep {best} scored higher on val. It is kept, as run:{result.run}@best.")
     model = shlex.quote(result.model)
@@ -229,8 +228,9 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
     say("  Look:      envhub ui")
     say(f"  Train on:  {train_on}")
-    say(f"  Serve it:  envhub serve --model run:{result.run}")
-    say(f"  Export:    envhub export {result.run}")
+    if had_signal:
+        say(f"  Serve it:  envhub serve --model run:{result.run}")
+        say(f"  Export:    envhub export {result.run}")
 
 
 def _print_scores(stages: Mapping[str, "Summary"]) -> None:

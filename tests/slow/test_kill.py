@@ -26,7 +26,7 @@ def test_a_run_killed_at_seeded_moments_resumes_to_the_unbroken_runs_weights(
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
 
     def attempt(run, kind=None, moment=None):
-        counts = context.RawArray("i", 3)
+        counts = context.RawArray("i", 4)
         process = context.Process(target=train_until_killed, args=(home, tiny_model, run, kind, moment, counts, dtype))
         process.start()
         process.join()
@@ -36,7 +36,7 @@ def test_a_run_killed_at_seeded_moments_resumes_to_the_unbroken_runs_weights(
     unbroken = train(Vowels, run="whole", resume=True, progress=False)
     assert code == 0
     draws, torn = random.Random(0), 0
-    for number, kind in enumerate([0, 1, 0, 2] * rounds):
+    for number, kind in enumerate([0, 1, 3, 2] * rounds):
         run = f"killed-{number}"
         assert attempt(run, kind, draws.randint(1, totals[kind]))[0] == -signal.SIGKILL
         torn += (home / "runs" / run / "checkpoints/partial").exists()
@@ -48,5 +48,4 @@ def test_a_run_killed_at_seeded_moments_resumes_to_the_unbroken_runs_weights(
         assert [len(recorded(run, step)[1]) for step in range(5)] == [
             len(recorded("whole", step)[1]) for step in range(5)
         ]
-    if dtype == "float32":
-        assert torn >= 3
+    assert torn >= rounds

@@ -98,6 +98,7 @@ def running(
             connection.execute("DELETE FROM about")
             connection.execute("INSERT INTO about VALUES (?)", (config.model_dump_json(include=set(_FIXED)),))
         shared_model, completions = SharedModel(backend), CompletionStore(database, config.retention_hours)
+        stack.callback(shared_model.close)
         jobs = Jobs(database, completions, config.max_queued_jobs)
         metrics = Metrics(jobs)
         transcripts = Transcripts(database, config.retention_hours)

@@ -62,6 +62,11 @@ class SharedModel:
             with self.sampler.learners_turn():
                 yield self._backend
 
+    def close(self) -> None:
+        """Unload its adapters from vLLM, which may outlive this server."""
+        while isinstance(self.sampler, VllmSampler) and self._on_vllm:
+            self.sampler.unload(self._on_vllm.popitem()[1])
+
     def _load_adapter(self, adapter: Adapter) -> bool:
         if self._loaded == adapter:
             return False
