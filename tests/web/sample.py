@@ -77,8 +77,10 @@ class Sample:
 
 def fill() -> Sample:
     """Into the store under ENVHUB_HOME."""
-    game = envhub.evaluate("tic-tac-toe", ["expert", "random", first_free], n=30, rollouts=2, progress=False).results
-    mail = envhub.evaluate(Mail, [solver, guesser, fumbler], n=6, progress=False).results
+    game = envhub.evaluate(
+        "tic-tac-toe", ["expert", "random", first_free], n=30, rollouts=2, timed=5, progress=False
+    ).results
+    mail = envhub.evaluate(Mail, [solver, guesser, fumbler], n=6, timed=5, progress=False).results
     tuned = {"name": "run:first@4", "base": BASE, "trained_on": "tic-tac-toe"}
     with Store() as store:
         base = _recast(store, game[2], 0.4, 1.2, name=BASE)

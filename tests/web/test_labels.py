@@ -16,7 +16,7 @@ DOWNLOADS = ("leaderboard.md", "leaderboard.csv", "leaderboard.json")
 def result(monkeypatch):
     """Of a labelled tic-tac-toe, because only an environment in the catalogue has a page of its own."""
     monkeypatch.setattr(type(envhub.make("tic-tac-toe").unwrapped), "labels", lambda self: [LABEL])
-    return envhub.evaluate("tic-tac-toe", ["random", first_free], n=2, rollouts=2, progress=False).results[0]
+    return envhub.evaluate("tic-tac-toe", ["random", first_free], n=2, rollouts=2, timed=5, progress=False).results[0]
 
 
 def has_scores(page):

@@ -12,7 +12,7 @@ from envhub_trainer.hardware import devices
 from envhub_trainer.hardware.launch import processes
 from envhub_trainer.hardware.memory import Shape, learner_bytes
 from envhub_trainer.hardware.placement import GIB, Gpu, Placement, place
-from envhub_trainer.model.loading import load_config, skeleton
+from envhub_trainer.model.loading import skeleton
 from envhub_trainer.sampling.vllm.process import COMMAND_VARIABLE, find_command
 
 # A generous guess at an episode's first prompt, and at what the environment says each turn.
@@ -68,8 +68,9 @@ def make_plan(
     )
     if config.device == "auto" and not on_gpu:
         plan = _noting(plan, devices.why_no_gpu())
-    shape = Shape.of(skeleton(plan.model))
-    if _mixes_on_cpu(config, plan, shape, began_in):
+    shape = Shape.of(model := skeleton(plan.model))
+    # Rounding weights that are stored more finely would undo a merged adapter.
+    if model.config.dtype == torch.bfloat16 and _mixes_on_cpu(config, plan, shape, began_in):
         plan = replace(plan, dtype="mixed")
     _require_room(plan, config, shape)
     if not isinstance(config, SamplingConfig):
@@ -96,8 +97,7 @@ def _mixes_on_cpu(config: ModelConfig, plan: Plan, shape: Shape, began_in: str |
         return False
     if config.quantize or (config.resume and began_in != "mixed"):
         return False
-    loses_nothing = load_config(plan.model).dtype == torch.bfloat16  # Rounding would undo a merged adapter.
-    return loses_nothing and shape.width >= _NARROWEST_MIXED and devices.cpu_has_bfloat16()
+    return shape.width >= _NARROWEST_MIXED and devices.cpu_has_bfloat16()
 
 
 def _asks_for_vllm(sampling: SamplingConfig) -> bool:
