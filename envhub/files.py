@@ -1,17 +1,23 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
 import io
+import json
 import os
 import threading
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import webencodings
 
-from envhub.errors import InputError
+from envhub.errors import InputError, describe, newer_format
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Model = TypeVar("Model", bound="BaseModel")
 
 MAX_TOML_BYTES = 1 << 20
 
@@ -81,6 +87,23 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.") from None
+
+
+def read_versioned(model: type[Model], file: Path, version: int, max_bytes: int, cure: str) -> Model:
+    """Read what `write_versioned` wrote, and refuse a format above `version`. `cure` is advice for a damaged file."""
+    text = read_text(file, max_bytes)
+    try:
+        fields = json.loads(text)
+        if (found := fields.pop("format")) <= version:
+            return model.model_validate(fields)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{file} is damaged ({describe(error).splitlines()[0][:200]}). {cure}") from error
+    raise newer_format(file, found, version)
+
+
+def write_versioned(value: "BaseModel", file: Path, version: int) -> None:
+    fields = {"format": version, **value.model_dump(mode="json")}
+    file.write_text(json.dumps(fields, ensure_ascii=False, indent=2) + "\n", "utf-8")
 
 
 @contextmanager

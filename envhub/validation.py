@@ -5,10 +5,19 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
 from envhub.errors import InputError, did_you_mean
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+def is_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True
 
 
 def validate(model: type[Model], values: Mapping[str, Any], where: str) -> Model:

@@ -21,6 +21,7 @@ from envhub.data.rows import (
 )
 from envhub.errors import InputError
 from envhub.files import read_lines, read_text
+from envhub.validation import is_json
 
 _Placed: TypeAlias = list[tuple[str, Any]]
 """Records, each after its place in the file."""
@@ -42,18 +43,10 @@ def _records(file: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     start = list(islice(lines, 2))
     if len(start) == 1:
         yield from _in_document(_parsed(start[0][1], f"{file}, {start[0][0]}"), start[0][0])
-    elif start and not _is_json(start[0][1]):
+    elif start and not is_json(start[0][1]):
         yield from _in_document(_parsed(read_text(file, MAX_BYTES, encoding), f"{file}, {start[0][0]}"), start[0][0])
     else:
         yield from ((place, _parsed(line, f"{file}, {place}")) for place, line in chain(start, lines))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        from_json(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _parsed(text: str, where: str) -> Any:

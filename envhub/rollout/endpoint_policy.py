@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
 from envhub.errors import InputError
 from envhub.llm.completion import PROVIDER_FIELDS, Completion
 from envhub.llm.tool_calls import call_arguments, well_formed
@@ -13,6 +11,7 @@ from envhub.rollout.policy import Turn
 from envhub.sdk.frozen import thaw
 from envhub.sdk.messages import Message, Observation, ToolSchema, as_action
 from envhub.sdk.trajectory import Call
+from envhub.validation import is_json
 
 _MAY_ANSWER = (None, "auto", "none")
 
@@ -70,23 +69,15 @@ def _breach(seen: Observation, reply: Message) -> str | None:
     """Say how a whole reply shows that no grammar held it. A server ignores the fields that it does not know."""
     if reply.tool_calls:
         names = {tool.name for tool in seen.tools}
-        broken = [call for call in reply.tool_calls if call.name not in names or not _is_json(call.arguments or "{}")]
+        broken = [call for call in reply.tool_calls if call.name not in names or not is_json(call.arguments or "{}")]
         return f"a broken call of {broken[0].name[:80]!r}" if broken else None
     if seen.tools and seen.tool_choice not in _MAY_ANSWER:
         return "no tool call, where one is required"
     if seen.choices and reply.text.strip() not in map(str.strip, seen.choices):
         return f"{reply.text[:80]!r}, which is not among the choices"
-    if seen.response_format not in (None, {"type": "text"}) and not _is_json(reply.text):
+    if seen.response_format not in (None, {"type": "text"}) and not is_json(reply.text):
         return f"{reply.text[:80]!r}, which is not JSON"
     return None
-
-
-def _is_json(text: str) -> bool:
-    try:
-        from_json(text)
-    except ValueError:
-        return False
-    return True
 
 
 def _history(seen: Observation, earlier: Sequence[Call]) -> list[dict[str, Any]]:

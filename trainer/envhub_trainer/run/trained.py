@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from envhub.errors import InputError, describe, newer_format
+from envhub.errors import InputError, describe
 from envhub.evaluation.aids import aids_of
 from envhub.evaluation.settings import EvalSettings
-from envhub.files import read_text
+from envhub.files import read_text, read_versioned, write_versioned
 from envhub.store.database import Store
 from envhub.store.runs import RunInfo, find_checkpoint, list_runs, run_folder
 from envhub_trainer.backends.checkpoints import ADAPTER_FILES
@@ -45,18 +45,10 @@ class ServingDefaults(BaseModel):
     def read(cls, folder: Path) -> Self:
         if not (file := folder / FILE).exists():
             return cls(name=folder.name)
-        text = read_text(file, _MAX_FILE_BYTES)
-        try:
-            fields = json.loads(text)
-            if (found := fields.pop("format")) <= FORMAT:
-                return cls.model_validate(fields)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(f"{file} is damaged ({_cause(error)}). Export the run again.") from error
-        raise newer_format(file, found, FORMAT)
+        return read_versioned(cls, file, FORMAT, _MAX_FILE_BYTES, "Export the run again.")
 
     def write(self, folder: Path) -> None:
-        fields = {"format": FORMAT, **self.model_dump(mode="json")}
-        (folder / FILE).write_text(json.dumps(fields, ensure_ascii=False, indent=2) + "\n", "utf-8")
+        write_versioned(self, folder / FILE, FORMAT)
 
 
 @dataclass(frozen=True)

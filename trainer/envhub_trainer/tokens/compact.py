@@ -3,7 +3,6 @@
 Nothing here loads torch.
 """
 
-import json
 import logging
 import re
 from collections import Counter
@@ -13,8 +12,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from envhub.errors import InputError, describe, newer_format
-from envhub.files import read_text
+from envhub.files import read_versioned, write_versioned
 from envhub.sdk.messages import Message, Observation, ToolSchema
 from envhub.terminal import counted
 
@@ -55,19 +53,10 @@ class FixedPrompt(BaseModel):
         """Read what the adapter in `folder` leaves out. None if it is not compact."""
         if not (file := folder / FILE).exists():
             return None
-        text = read_text(file, _MAX_FILE_BYTES)
-        try:
-            fields = json.loads(text)
-            if (found := fields.pop("format")) <= FORMAT:
-                return cls.model_validate(fields)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            cause = describe(error).splitlines()[0][:200]
-            raise InputError(f"{file} is damaged ({cause}). Every checkpoint of its run has a copy.") from error
-        raise newer_format(file, found, FORMAT)
+        return read_versioned(cls, file, FORMAT, _MAX_FILE_BYTES, "Every checkpoint of its run has a copy.")
 
     def write(self, folder: Path) -> None:
-        fields = {"format": FORMAT, **self.model_dump(mode="json")}
-        (folder / FILE).write_text(json.dumps(fields, ensure_ascii=False, indent=2) + "\n", "utf-8")
+        write_versioned(self, folder / FILE, FORMAT)
 
     @property
     def has_system(self) -> bool:
