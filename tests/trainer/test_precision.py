@@ -9,6 +9,7 @@ from envhub_trainer.hardware.devices import pick_dtype
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.learner import Learner
 from envhub_trainer.model import precision
+from envhub_trainer.model.cpu import head, projection
 from envhub_trainer.model.cpu.engine import CpuEngine
 from envhub_trainer.model.loading import load, with_lora
 from stored_runs import recorded, weights
@@ -29,7 +30,8 @@ def distance(first, second):
 @pytest.mark.parametrize(("half", "native"), [(torch.bfloat16, True), (torch.bfloat16, False), (torch.float16, True)])
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "half-sliding", "linear"])
 def test_every_path_gives_float32s_gradient_to_within_rounding(architecture, half, native, monkeypatch):
-    monkeypatch.setattr(precision, "cpu_multiplies", lambda dtype: native)
+    for module in (precision, projection, head):
+        monkeypatch.setattr(module, "cpu_multiplies", lambda dtype: native)
     expected = gradient(tiny.network(architecture, tree=False))
     for tree, fuse in [(True, True), (True, False), (False, False)]:
         network = tiny.network(architecture, tree, fuse, mixed=half)

@@ -48,6 +48,7 @@ class Lockstep:
         finally:
             self._episodes = [0]
             self._add(episodes, 0)
+        self._sampler.forget()  # The learner has a use for its memory.
 
     def sample(self, request: Request) -> Tokens:
         with self._changed:

@@ -50,6 +50,8 @@ class CpuEngine(Engine):
         self._projections = [part for layer in self._layers for part in layer.projections]
         self._merging = threading.Lock()
         self._spare: Tensor | None = None
+        # Gradients would underflow float16's narrow range.
+        self._saved_dtype = torch.bfloat16 if product_dtype(base) == torch.bfloat16 else torch.float32
         self.take_new_factors(None)
 
     def take_new_factors(self, on_head: Factors | None) -> None:
@@ -70,7 +72,8 @@ class CpuEngine(Engine):
         if room is not None and room.shape[1] >= nodes:
             return room
         del room
-        return torch.empty(len(self._layers), -(-nodes // _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._layers[0].width)
+        rows = -(-nodes // _ROWS_AT_ONCE) * _ROWS_AT_ONCE
+        return torch.empty(len(self._layers), rows, self._layers[0].width, dtype=self._saved_dtype)
 
     def hidden(self, layout: Layout) -> Tensor:
         if torch.is_grad_enabled() and any(factor.requires_grad for factor in self._factors):
@@ -101,11 +104,13 @@ class CpuEngine(Engine):
         self._merge()
         state = self._model.embed_tokens(layout.ids)[0]
         rotation, attention = self._rotation(state, layout), TreeAttention(layout)
-        saved = self._room_for(len(state)) if save else state.new_empty((1, len(state), self._layers[0].width))
+        activations = state.new_empty((len(state), self._layers[0].width))
+        saved = self._room_for(len(state)) if save else activations[None]
         for index, layer in enumerate(self._layers):
-            activations = saved[index if save else 0, : len(state)]
             all_pairs = partial(_all_pairs, layout, index, layer.pair_columns)
             state = layer.forward(state, activations, rotation, attention, all_pairs)
+            if save:
+                saved[index, : len(state)] = activations
         if last_inputs is not None:
             last_inputs[:] = layer.inputs_after_attention(activations)
         return state, saved

@@ -81,9 +81,12 @@ class Layer:
     def backward(
         self, gradient: Tensor, activations: Tensor, rotation: Rotation, attention: TreeAttention, is_first: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The gradient of the state before, which the first layer has no use for, and those of the LoRAs' factors."""
+        """The gradient of the state before, which the first layer has no use for, and those of the LoRAs' factors.
+
+        The MLP's part runs in the type of `activations`. Norms, attention and the residual stream stay in float32.
+        """
         projected, unnormed, before, mixed, middle, gate_up = activations.split(self._widths, dim=1)
-        (gate, up), of_gate_up = gate_up.chunk(2, dim=1), gradient.new_empty(gate_up.shape)
+        (gate, up), of_gate_up = gate_up.chunk(2, dim=1), gate_up.new_empty(gate_up.shape)
         (of_gate, of_up), opened = of_gate_up.chunk(2, dim=1), silu(gate)
         of_product, of_down = self._down.backward(opened * up, gradient)
         torch.mul(of_product, opened, out=of_up)
@@ -94,7 +97,7 @@ class Layer:
         gradient = norm.backward(of_normed).add_(gradient)
 
         of_mixed, of_output = self._output.backward(mixed, gradient)
-        of_projected = attention.backward(self._heads, projected, mixed, of_mixed)
+        of_projected = attention.backward(self._heads, projected.float(), mixed.float(), of_mixed.float())
         rotation.turn(of_turned := self._by_head(of_projected), -1)
         if self._head_norm is not None:
             of_turned.copy_(_Norm(self._by_head(unnormed), self._head_norm, self._epsilon).backward(of_turned))
@@ -115,6 +118,7 @@ class Layer:
 
 class _Norm:
     def __init__(self, inputs: Tensor, scale: Tensor, epsilon: float) -> None:
+        inputs = inputs.float()
         self._inverse = inputs.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         self._unit, self._scale = inputs * self._inverse, scale
 
@@ -122,6 +126,7 @@ class _Norm:
         return self._unit * self._scale
 
     def backward(self, gradient: Tensor) -> Tensor:
-        """It overwrites `gradient`."""
+        """It may overwrite `gradient`."""
+        gradient = gradient.float()
         along = (gradient.mul_(self._scale) * self._unit).mean(-1, keepdim=True)
         return gradient.addcmul_(self._unit, along, value=-1).mul_(self._inverse)

@@ -37,7 +37,7 @@ class Projection(ABC):
 
     @abstractmethod
     def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
-        """Return the gradients of the inputs and of `factors`. Without `to_inputs`, the first is of no use."""
+        """Return the gradients of the inputs, in their type, and of `factors`. The first needs `to_inputs`."""
 
     def halve_base(self) -> None:
         """Hold the layers' own weights in bfloat16, where that loses nothing."""
@@ -122,9 +122,11 @@ class MixedProjection(Projection):
         return out
 
     def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
-        gradient = gradient.bfloat16() if self._matrix else gradient
+        gradient = gradient.bfloat16() if self._matrix else gradient.float()
         of_middles, of_factors = self._to_factors(inputs, gradient)
         if not to_inputs:
             return gradient, of_factors
-        result = half_product(gradient, self._weight)
-        return result if self._down is None else result.addmm_(of_middles.float(), self._down), of_factors
+        result = gradient @ self._weight if self._matrix else half_product(gradient, self._weight)
+        if self._down is not None:
+            result.addmm_(of_middles, self._down.to(result))
+        return result.to(inputs), of_factors
