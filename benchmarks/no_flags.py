@@ -4,12 +4,15 @@ python benchmarks/no_flags.py [ENV...] [--prefix NAME] [-n TASKS]
 python benchmarks/no_flags.py ENV --prefix trial --split val -o steps=80 -o env.difficulty=medium
 
 The runs are PREFIX-ENV. The same command resumes them, and plays no test twice. The second form tries other settings.
+A run's minutes are the lesser of its elapsed time and its CPU time, so with OMP_NUM_THREADS=1 it can share a machine.
 """
 
 import argparse
+import os
 import sys
 import time
 from dataclasses import dataclass
+from operator import sub
 
 import envhub
 from envhub.cli.options import assignments
@@ -48,18 +51,23 @@ class Row:
         return self.base, self.baseline, self.warm_start, self.trained, self.expert
 
 
+def clocks():
+    """Return the elapsed seconds, and the CPU seconds of this process and its children."""
+    return time.monotonic(), sum(os.times()[:4])
+
+
 def minutes_to_train(store, env, name, options):
     """Train a run, or finish it. Return the time of all its sittings, with loading and held-out checks."""
     status = {run.name: run.status for run in list_runs(store)}.get(name)
     sittings = run_folder(name) / "seconds.txt"
     if status != "finished":
-        started = time.monotonic()
+        started = clocks()
         try:
             train(env, options, run=name, resume=status is not None)
         finally:
             if sittings.parent.exists():
                 with sittings.open("a") as file:
-                    print(time.monotonic() - started, file=file)
+                    print(min(map(sub, clocks(), started)), file=file)
     if sittings.exists():
         return sum(map(float, sittings.read_text().split())) / 60
     run = find_run(store, name)  # `envhub train` made it.
