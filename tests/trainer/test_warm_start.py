@@ -13,7 +13,6 @@ from envhub.store.runs import RunLog, checkpoints_in, find_run, run_folder
 from envhub_trainer import TrainConfig, sft, train
 from envhub_trainer.rl import duration, warm_start
 from envhub_trainer.run.run import Run
-from envhub_trainer.run.settings import resolve_settings
 
 
 class Hopeless(envhub.Env):
@@ -70,18 +69,6 @@ def test_a_recommended_warm_start_comes_first_and_is_what_sft_would_learn(quick,
     assert "It trains with --set word=cc" in capsys.readouterr().err
     assert quick(Recommending, model=f"run:{alone.run}", steps=2, groups=1).warm_start is None
     assert quick(Recommending, steps=1).warm_start is None
-
-
-@pytest.mark.parametrize(
-    ("given", "is_compact"),
-    [({}, True), ({"warm_start": False}, False), ({"steps": 1}, False), ({"server": "http://127.0.0.1:1"}, False)],
-)
-def test_prompts_that_are_compact_for_imitation_are_so_only_in_a_run_that_begins_with_it(given, is_compact):
-    class Terse(Taught):
-        recommended: ClassVar = {"warm_start": True, "sft": {"compact": True}}
-
-    with Store() as store:
-        assert resolve_settings(TrainConfig, Terse, given, store).config.compact is is_compact
 
 
 def test_the_users_settings_outrank_those_recommended_for_training(quick):

@@ -58,8 +58,9 @@ class Game2048(envhub.Env):
         "env": {"size": 2, "target": 16},  # At the defaults, cycling blindly wins nearly every game.
         "constrain": True,
         "warm_start": True,
-        "sft": {"tasks": 800, "batch_size": 8, "learning_rate": 1e-3},
-        "steps": 50,
+        "sft": {"tasks": 120, "batch_size": 8, "learning_rate": 1e-3},
+        "steps": 40,
+        "credit": "turn",
         "max_tokens": 6,
         "learning_rate": 1e-4,
         "lora_rank": 8,

@@ -41,7 +41,7 @@ class PythonMath(envhub.ToolEnv):
     recommended: ClassVar[dict[str, Any]] = {
         "warm_start": True,
         "sft": {"tasks": 120, "batch_size": 4, "learning_rate": 1e-3},
-        "steps": 50,
+        "steps": 12,
         "spare_groups": 12,  # After the warm start, most groups are all right, and teach nothing.
         "max_tokens": 96,
         "learning_rate": 1e-4,

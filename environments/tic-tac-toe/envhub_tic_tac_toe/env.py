@@ -54,7 +54,19 @@ class TicTacToe(envhub.Env):
         "natural_step": 0.06,
         "natural_after": 20,
         "eval_every": 10,
-        "sft": {"eval_every": 0},
+        "constrain": True,
+        "constrained": {  # With no format to teach, natural steps can begin at once, and be larger.
+            "steps": 100,
+            "groups": 10,
+            "credit": "turn",
+            "scale_advantages": False,
+            "lora_rank": 32,
+            "entropy_floor": 0.85,
+            "natural_step": 0.2,
+            "natural_after": 0,
+            "eval_every": 20,
+        },
+        "sft": {"eval_every": 0, "constrain": False},
     }
 
     def start(self, task: envhub.Task) -> envhub.Observation:

@@ -17,8 +17,9 @@ from envhub.hub.loading import Environment, name_of
 from envhub.store.database import Store
 from envhub.store.runs import RunInfo, claim_run, find_checkpoint, find_run, list_runs, run_folder
 from envhub.validation import validate
-from envhub_trainer.config import IMITATION_SETTINGS, RunConfig, TrainConfig, layered, normalized, stored_form
+from envhub_trainer.config import RunConfig, TrainConfig, layered, normalized, stored_form
 from envhub_trainer.mixture import Sources, environment_for, recommended_settings
+from envhub_trainer.run.recommended import recommended
 from envhub_trainer.tokens.compact import FixedPrompt
 
 Config = TypeVar("Config", bound=RunConfig, covariant=True)
@@ -94,7 +95,7 @@ def resolve_settings(
             given = given | {"env": layered(advised, asked.env)}
             env = environment_for(source, validate(kind, given, "Training settings"))
         origin = _find_origin(store, asked)
-        layers = _recommended(asked, env, bool(origin)), origin.inherited if origin else {}, given
+        layers = recommended(asked, env, bool(origin)), origin.inherited if origin else {}, given
         subject = env.name if env else Path(given["data"]).name
         full = layered(*layers, {"model": origin.base} if origin else {})
         config = validate(kind, full, f"Settings that {subject} recommends")
@@ -102,24 +103,6 @@ def resolve_settings(
     if env:
         env.tasks.at(config.split, 0)  # An empty split is an error now, not after the model has loaded.
     return RunSettings(config.model_copy(update={"run": run_folder(name).name}), env, subject, origin, stored, advised)
-
-
-def _recommended(asked: RunConfig, env: Environment | None, has_origin: bool) -> dict[str, Any]:
-    """Return what an environment recommends. Its table `sft` is for that command and for a warm start alike."""
-    advice = {key: value for key, value in (env.recommended if env else {}).items() if key != "env"}
-    for_sft = advice.pop("sft", {})
-    if not isinstance(asked, TrainConfig):
-        shared = {key: value for key, value in advice.items() if key in RunConfig.model_fields}
-        return layered(
-            shared, {short: advice[name] for name, short in IMITATION_SETTINGS.items() if name in advice}, for_sft
-        )
-    # The run that it starts from may have been the warm start, and one step has no room for that and for RL.
-    if (has_origin or asked.steps == 1) and advice.get("warm_start"):
-        advice["warm_start"] = "auto"
-    warm_start = asked.warm_start if "warm_start" in asked.model_fields_set else advice.get("warm_start")
-    if for_sft.get("compact") and warm_start is True and not asked.server:  # Or nothing would show it the tools.
-        advice["compact"] = True
-    return {name: for_sft[short] for name, short in IMITATION_SETTINGS.items() if short in for_sft} | advice
 
 
 def _unused_name(store: Store, subject: str) -> str:
