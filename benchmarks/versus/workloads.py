@@ -88,7 +88,7 @@ WORKLOADS = {
         | {"expert_notes": False, "held_out_inboxes": 1},
         96,
         goal=8,
-        warm_start={"tasks": 80, "batch_size": 2, "compact": False},
+        warm_start={"tasks": 80, "batch_size": 2},
         trl=_trl(1, 1024),
     ),
     "long-reply": Workload(Writing, {"task_words": 13}, 128, goal=2, trl=_trl(4)),

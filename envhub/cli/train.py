@@ -175,7 +175,8 @@ def sft(
     if as_json:
         print_json(asdict(result))
     else:
-        _print_result(result, f"envhub train {_env_arguments(result.run)[0]} --model run:{result.run}")
+        played = _env_arguments(_stored_settings(result.run))[0]
+        _print_result(result, f"envhub train {played} --model run:{result.run}")
 
 
 def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,13 +189,16 @@ def _settings(kind: type["BaseModel"], options: list[str] | None, flags: Mapping
     return settings
 
 
-def _env_arguments(run: str) -> list[str]:
-    """For each of the run's environments, its name and the settings that it was given, without secrets."""
+def _stored_settings(run: str) -> dict[str, Any]:
     from envhub.store.database import Store
     from envhub.store.runs import find_run
 
     with Store() as store:
-        config = find_run(store, run).config
+        return find_run(store, run).config
+
+
+def _env_arguments(config: Mapping[str, Any]) -> list[str]:
+    """For each of a run's environments, its name and the settings that it was given, without secrets."""
     given = {key: value for key, value in config["env"].items() if key in config["env_keys_given"]}
     tables = [given.get(name, {}) for name in config["env"]] if len(config["references"]) > 1 else [given]
     arguments = []
@@ -205,13 +209,15 @@ def _env_arguments(run: str) -> list[str]:
 
 
 def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
-    steps = counted(result.steps, "step")
+    steps, config = counted(result.steps, "step"), _stored_settings(result.run)
     if result.before and result.after:
         tasks = counted(result.after.episodes, f"{result.split} task")
         env = labelled(result.env, result.labels)
         say(f"\n{result.run}: {steps}, scored on {tasks} of {env}\n")
         stages = {"before": result.before, "warm start": getattr(result, "warm_start", None), "after": result.after}
         _print_scores({name: summary for name, summary in stages.items() if summary})
+        if config.get("compact") and not config.get("origin"):
+            say("\n`before` had compact prompts too. Compare, below, gives the base model its full ones.")
     else:
         say(f"\n{result.run}: {steps} on {result.env}. With no environment, it has no held-out score.")
     if judged := getattr(result, "judge", None):
@@ -224,13 +230,16 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         say(f"\nStep {best} scored higher on val. It is kept, as run:{result.run}@best.")
     model = shlex.quote(result.model)
     say(f"\nAdapter: {result.adapter}\n\nNext:")
-    for played in _env_arguments(result.run):
-        say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}")
+    grammar = " --constrain" if config.get("constrain") else ""  # Or its effect would count as training's.
+    for played in _env_arguments(config):
+        say(f"  Compare:   envhub eval {played} --model run:{result.run} --model {model}{grammar}")
     say("  Look:      envhub ui")
     say(f"  Train on:  {train_on}")
     if had_signal:
         say(f"  Serve it:  envhub serve --model run:{result.run}")
         say(f"  Export:    envhub export {result.run}")
+        if grammar:
+            say("\nIt learned within a grammar, so requests must send theirs. The export's README shows how.")
 
 
 def _print_scores(stages: Mapping[str, "Summary"]) -> None:

@@ -13,8 +13,8 @@ ELSEWHERE = "http://127.0.0.1:1"
 class Advising(envhub.Env):
     recommended: ClassVar = {
         "warm_start": True,
-        "sft": {"compact": True},
-        "constrain": True,
+        "warm_started": {"compact": True},
+        "max_tokens": 4,
         "lora_rank": 4,
         "constrained": {"lora_rank": 32},
     }
@@ -33,9 +33,16 @@ def resolved(given, kind=TrainConfig, env=Advising):
 
 @pytest.mark.parametrize(
     ("given", "is_compact"),
-    [({}, True), ({"warm_start": False}, False), ({"steps": 1}, False), ({"server": ELSEWHERE}, False)],
+    [
+        ({}, True),
+        ({"warm_start": False}, False),
+        ({"steps": 0}, False),
+        ({"steps": 1}, False),
+        ({"server": ELSEWHERE}, False),
+        ({"teacher": "a/model"}, False),
+    ],
 )
-def test_prompts_that_are_compact_for_imitation_are_so_only_in_a_run_that_begins_with_it(given, is_compact):
+def test_settings_for_a_warm_start_hold_only_in_a_run_that_begins_with_one(given, is_compact):
     assert resolved(given).compact is is_compact
 
 
@@ -43,7 +50,7 @@ def test_prompts_that_are_compact_for_imitation_are_so_only_in_a_run_that_begins
     ("given", "expected"),
     [
         ({}, (True, 32)),
-        ({"lora_rank": 2}, (True, 2)),
+        ({"lora_rank": 2, "max_tokens": 4}, (True, 2)),
         ({"constrain": False}, (False, 4)),
         ({"vllm_url": ELSEWHERE, "constrain": True}, (True, 32)),
     ],
@@ -54,12 +61,31 @@ def test_settings_for_a_grammar_hold_only_within_one(given, expected, caplog):
     assert not caplog.text
 
 
-def test_sft_takes_no_settings_that_are_for_rl_within_a_grammar():
-    assert resolved({}, SftConfig).lora_rank == 4
+def test_sft_takes_neither_table():
+    config = resolved({}, SftConfig)
+    assert (config.lora_rank, config.constrain, config.compact) == (4, False, False)
 
 
-@pytest.mark.parametrize("setting", ["vllm_url", "server"])
-def test_a_server_that_the_user_started_needs_no_new_flags_for_tic_tac_toe(setting, caplog):
-    config = resolved({setting: ELSEWHERE}, env="tic-tac-toe")
+@pytest.mark.parametrize(
+    ("given", "env", "doubt"),
+    [
+        ({"vllm_url": ELSEWHERE}, "tic-tac-toe", "your server"),
+        ({"server": ELSEWHERE}, "tic-tac-toe", "your server"),
+        ({"max_tokens": 64}, "tic-tac-toe", "longer replies"),
+        ({}, lambda: envhub.make("tic-tac-toe"), "the function"),
+    ],
+)
+def test_a_grammar_that_might_not_suit_is_left_off_with_a_warning(given, env, doubt, caplog):
+    config = resolved(given, env=env)
     assert (config.constrain, config.lora_rank, config.natural_after) == (False, 8, 20)
-    assert "give -o constrain=true" in caplog.text
+    assert doubt in caplog.text and "-o constrain=true" in caplog.text
+
+
+@pytest.mark.parametrize("constrain", [True, False])
+def test_a_run_that_starts_from_another_has_a_grammar_if_that_had(constrain, tiny_model, cli, caplog):
+    small = ["--steps", 0, "-n", 1, "-o", f"constrain={str(constrain).lower()}"]
+    code, out, _ = cli("train", "tic-tac-toe", "--model", tiny_model, "--run", "first", *small)
+    assert code == 0 and ("--constrain" in out) is constrain
+    config = resolved({"model": "run:first", "vllm_url": ELSEWHERE}, env="tic-tac-toe")
+    assert (config.constrain, config.natural_after) == (constrain, 0 if constrain else 20)
+    assert "grammar" not in caplog.text

@@ -10,7 +10,7 @@ from envhub_trainer import sft, train
 from toy_envs import Sums, Vowels
 
 SMALL = {"groups": 1, "group_size": 3, "spare_groups": 0, "eval_tasks": 4, "progress": False}
-GAME = SMALL | {"eval_every": 1, "max_tokens": 2}
+GAME = SMALL | {"eval_every": 1, "max_tokens": 2, "constrain": False}
 
 
 class Flat(Vowels):

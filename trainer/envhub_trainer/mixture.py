@@ -78,10 +78,14 @@ def recommended_settings(env: Environment, given: Mapping[str, Any]) -> dict[str
     if isinstance(env, Mixture):
         each = {name: recommended_settings(part, given.get(name, {})) for name, part in env.parts.items()}
         return {name: settings for name, settings in each.items() if settings}
-    if not env.reference and not isinstance(getattr(env.make, "func", None), type):
+    if is_made_by_a_function(env):
         return {}  # A function has chosen the settings itself, and may take none.
     advice = env.recommended.get("env", {})
     return {key: value for key, value in advice.items() if key not in given and env.settings.get(key) != value}
+
+
+def is_made_by_a_function(env: Environment) -> bool:
+    return not env.reference and not isinstance(getattr(env.make, "func", None), type)
 
 
 def switching(parts: Mapping[str, Environment]) -> EnvFactory:

@@ -56,11 +56,10 @@ class Game2048(envhub.Env):
     baselines: ClassVar[dict[str, Any]] = {"cycle": cycle}
     recommended: ClassVar[dict[str, Any]] = {
         "env": {"size": 2, "target": 16},  # At the defaults, cycling blindly wins nearly every game.
-        "constrain": True,
+        "constrained": {"credit": "turn"},
         "warm_start": True,
         "sft": {"tasks": 120, "batch_size": 8, "learning_rate": 1e-3},
         "steps": 40,
-        "credit": "turn",
         "max_tokens": 6,
         "learning_rate": 1e-4,
         "lora_rank": 8,

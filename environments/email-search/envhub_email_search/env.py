@@ -55,8 +55,9 @@ class EmailSearch(envhub.ToolEnv):
     recommended: ClassVar[dict[str, Any]] = {
         "env": {"max_results": 3, "snippet_words": 0, "page_chars": 300, "expert_notes": True, "held_out_inboxes": 3},
         "warm_start": True,
-        "sft": {"tasks": 850, "batch_size": 4, "learning_rate": 1e-3, "compact": True},
-        "steps": 40,
+        "sft": {"tasks": 850, "batch_size": 4, "learning_rate": 1e-3},
+        "warm_started": {"compact": True},
+        "steps": 28,
         "group_size": 4,
         "max_tokens": 128,
         "learning_rate": 1e-4,

@@ -41,7 +41,8 @@ class OrderDesk(envhub.ToolEnv):
     baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
     recommended: ClassVar[dict[str, Any]] = {
         "warm_start": True,
-        "sft": {"tasks": 480, "batch_size": 4, "learning_rate": 1e-3, "compact": True},
+        "sft": {"tasks": 480, "batch_size": 4, "learning_rate": 1e-3},
+        "warm_started": {"compact": True},
         "steps": 22,
         "group_size": 4,
         "spare_groups": 0,

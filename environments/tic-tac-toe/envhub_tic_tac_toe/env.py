@@ -54,7 +54,6 @@ class TicTacToe(envhub.Env):
         "natural_step": 0.06,
         "natural_after": 20,
         "eval_every": 10,
-        "constrain": True,
         "constrained": {  # With no format to teach, natural steps can begin at once, and be larger.
             "steps": 100,
             "groups": 10,
@@ -66,7 +65,7 @@ class TicTacToe(envhub.Env):
             "natural_after": 0,
             "eval_every": 20,
         },
-        "sft": {"eval_every": 0, "constrain": False},
+        "sft": {"eval_every": 0},
     }
 
     def start(self, task: envhub.Task) -> envhub.Observation:

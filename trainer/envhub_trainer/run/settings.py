@@ -95,9 +95,9 @@ def resolve_settings(
             given = given | {"env": layered(advised, asked.env)}
             env = environment_for(source, validate(kind, given, "Training settings"))
         origin = _find_origin(store, asked)
-        layers = recommended(asked, env, bool(origin)), origin.inherited if origin else {}, given
+        inherited = origin.inherited if origin else {}
         subject = env.name if env else Path(given["data"]).name
-        full = layered(*layers, {"model": origin.base} if origin else {})
+        full = layered(recommended(asked, env, inherited), inherited, given, {"model": origin.base} if origin else {})
         config = validate(kind, full, f"Settings that {subject} recommends")
         name = asked.run or _unused_name(store, subject if kind is TrainConfig else f"{subject}-{kind.method}")
     if env:

@@ -15,6 +15,7 @@ THOUGHTS = (("<think>", "</think>", "\n\n"), ("<|channel>thought", "<channel|>",
 
 _USER, _ANSWER, _NAME = Message.user("Probe question"), "Probe answer", "probe_tool"
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_GO_WITHOUT = "Leave constrain off, which in training is -o constrain=false."
 _RENDERERS_KEPT = 8
 
 
@@ -41,7 +42,7 @@ def answer_closing(renderer: Renderer) -> str:
     before, _, after = _written(renderer, Message.assistant(_ANSWER)).partition(_ANSWER)
     if before.strip():
         raise InputError(
-            f"envhub has no grammar for this model's answers, which begin with {before.strip()!r}. Leave constrain off."
+            f"envhub has no grammar for this model's answers, which begin with {before.strip()!r}. {_GO_WITHOUT}"
         )
     return after.strip(" ")
 
@@ -61,9 +62,7 @@ def call_format(renderer: Renderer) -> CallFormat:
             call = re.escape(_NAME + middle + syntax.example)
             several = re.fullmatch(f"{re.escape(opening)}{call}(.*){call}{re.escape(closing)}", two, re.DOTALL)
             return CallFormat(opening, middle, several[1] if several else None, closing, syntax)
-    raise InputError(
-        f"envhub has no grammar for this model's tool calls, which look like {one!r}. Leave constrain off."
-    )
+    raise InputError(f"envhub has no grammar for this model's tool calls, which look like {one!r}. {_GO_WITHOUT}")
 
 
 def _written(renderer: Renderer, reply: Message) -> str:
