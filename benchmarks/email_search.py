@@ -1,15 +1,19 @@
 """Accuracy on answerable questions of the test inboxes, by kind and by inbox, at the settings that `train` uses.
 
 python benchmarks/email_search.py MODEL... [--difficulty medium] [--split val] [-n QUESTIONS]
+
+A test that a model has already taken, as in no_flags.py, is not played again.
 """
 
 import argparse
 from collections import defaultdict
+from statistics import fmean
 
 import envhub
 from envhub.evaluation.results import episodes_of
-from envhub.statistics import paired_difference
+from envhub.statistics import estimate, paired_difference
 from envhub.store.database import Store
+from no_flags import result_of, with_interval
 
 
 def tally(played, group_of):
@@ -20,25 +24,24 @@ def tally(played, group_of):
 
 
 def report(models, difficulty, split, questions):
-    settings = envhub.make("email-search").recommended["env"] | {"unanswerable": 0, "difficulty": difficulty}
+    settings = envhub.make("email-search").recommended["env"] | {"difficulty": difficulty}
     tasks = {task.id: task for task in envhub.make("email-search", **settings).tasks()}
     accuracy = {}
     for model in ("first-hit", *models):
-        [result] = envhub.evaluate("email-search", model, env=settings, split=split, n=questions).results
         with Store() as store:
-            played = [one.trajectory for one in episodes_of(store, result.id)]
+            result = result_of(store, "email-search", model, env=settings, split=split, n=questions)
+            played = [one.trajectory for one in episodes_of(store, result.id) if one.trajectory.metrics["answerable"]]
         accuracy[result.model] = [one.metrics["accuracy"] for one in played]
-        low, high = result.scores.success_ci95
-        figures = ", ".join(
-            f"{name} {result.metrics[name]:.2f}" for name in ("wrong", "abstained", "malformed", "turns")
-        )
+        right = estimate(accuracy[result.model], (0, 1))
+        names = "wrong", "abstained", "malformed", "turns"
+        figures = ", ".join(f"{name} {fmean(one.metrics[name] for one in played):.2f}" for name in names)
         print(f"{result.model} on {result.exam.name}, result {result.id}")
-        print(f"  accuracy {result.metrics['accuracy']:.2f} ({low:.2f} to {high:.2f}), {figures}")
+        print(f"  accuracy {with_interval(right.mean, right.ci95)} on {len(played)}, {figures}")
         print(f"  {tally(played, lambda task: tasks[task].kind)}")
         print(f"  {tally(played, lambda task: tasks[task].inbox)}")
         for other in list(accuracy)[:-1]:
             lead = paired_difference(accuracy[result.model], accuracy[other], (0, 1))
-            print(f"  against {other}: {lead.mean:+.2f} ({lead.ci95[0]:+.2f} to {lead.ci95[1]:+.2f})", flush=True)
+            print(f"  against {other}: {with_interval(lead.mean, lead.ci95, '+')}", flush=True)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class EmailSearch(envhub.ToolEnv):
         "warm_start": True,
         "sft": {"tasks": 850, "batch_size": 4, "learning_rate": 1e-3},
         "warm_started": {"compact": True},
-        "steps": 28,
+        "steps": 24,
         "group_size": 4,
         "max_tokens": 128,
         "learning_rate": 1e-4,

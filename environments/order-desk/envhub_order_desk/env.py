@@ -41,9 +41,9 @@ class OrderDesk(envhub.ToolEnv):
     baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
     recommended: ClassVar[dict[str, Any]] = {
         "warm_start": True,
-        "sft": {"tasks": 480, "batch_size": 4, "learning_rate": 1e-3},
+        "sft": {"tasks": 300, "batch_size": 4, "learning_rate": 1e-3},
         "warm_started": {"compact": True},
-        "steps": 22,
+        "steps": 14,
         "group_size": 4,
         "spare_groups": 0,
         "max_tokens": 64,

@@ -73,8 +73,8 @@ class TemporalClue(envhub.Env):
     recommended: ClassVar[dict[str, Any]] = {
         "env": {"depth": 1},  # With only direct clues, counting names gets three answers in four.
         "warm_start": True,
-        "sft": {"tasks": 1900, "batch_size": 8, "learning_rate": 1e-3},
-        "steps": 50,
+        "sft": {"tasks": 1200, "batch_size": 4, "learning_rate": 1e-3},
+        "steps": 40,
         "max_tokens": 16,
         "learning_rate": 1e-4,
         "lora_rank": 8,
