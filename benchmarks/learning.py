@@ -1,6 +1,6 @@
-"""Tic-tac-toe by GRPO alone: python benchmarks/learning.py [--seed N]... [--steps N] [--svg FILE]
+"""Tic-tac-toe by RL alone: python benchmarks/learning.py [--seed N]... [--steps N] [--svg FILE]
 
-It trains the runs `learning-SEED`, or goes on with them, and scores each on 1,000 test games.
+It goes on from the run with no flags, as `learning-SEED`, and scores that on 1,000 test games. Run it again to resume.
 """
 
 import argparse
@@ -14,20 +14,18 @@ from envhub.store.runs import RunLog, list_runs
 from envhub.web.charts.axes import linear
 from envhub_trainer import train
 
-STEPS, GAMES = 200, 1000
-SETTINGS = {"natural_after": 40, "eval_every": 10, "eval_tasks": 100, "token_budget": 4096}
-LATER_GROUPS = 12
-"""Natural steps are cheap, and gain from seeing more boards at once."""
+FIRST_STEPS, STEPS, GAMES = 100, 150, 1000
+LATER = {"groups": 20, "natural_step": 0.1, "entropy_floor": 0.7, "eval_every": 25}
+"""The first steps are large, and leave the score swinging. These settle it."""
 COLOURS = ("#2563eb", "#d97706", "#059669")
-LANDMARKS = {0.5: "random legal play", 0.98: "the best possible"}
+LANDMARKS = {0.5: "random legal play", 0.75: "a fixed order", 0.98: "the best possible"}
 
 
-def trained(store, seed, steps):
-    name, first = f"learning-{seed}", SETTINGS["natural_after"]
-    for until, more in ((min(first, steps), {}), (steps, {"groups": LATER_GROUPS})):
+def trained(store, name, seed, steps):
+    for until, more in ((min(FIRST_STEPS, steps), {}), (steps, LATER)):
         begun = name in (run.name for run in list_runs(store))
         if not begun or max(RunLog(store, name).held_out(), default=0) < until:
-            train("tic-tac-toe", run=name, resume=begun, seed=seed, steps=until, **SETTINGS, **more)
+            train("tic-tac-toe", run=name, resume=begun, seed=seed, steps=until, **more)
     return name
 
 
@@ -78,12 +76,12 @@ def picture(logs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, action="append", help="By default 0, 1 and 2.")
+    parser.add_argument("--seed", type=int, action="append", help="By default 0.")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--svg", type=Path, help="Where to draw the held-out curves.")
     given = parser.parse_args()
     with Store() as store:
-        names = [trained(store, seed, given.steps) for seed in given.seed or range(3)]
+        names = [trained(store, f"learning-{seed}", seed, given.steps) for seed in given.seed or [0]]
         if given.svg:
             given.svg.write_text(picture([RunLog(store, name) for name in names]))
         for name in names:

@@ -29,7 +29,7 @@ from envhub_trainer import train
 
 TASKS = {
     **{"tic-tac-toe": 1000, "2048": 400, "temporal-clue": 400},
-    **{"python-math": 200, "order-desk": 200, "email-search": 300},
+    **{"python-math": 200, "order-desk": 100, "email-search": 300},
 }
 BASE_TASKS = {"order-desk": 20, "email-search": 50}
 """The base model talks to its limit there, so it takes only the first tasks, and is paired on those."""
