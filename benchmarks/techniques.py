@@ -1,4 +1,4 @@
-"""Plain GRPO against turn credit, branching and teachers at equal CPU time: python benchmarks/techniques.py [ARM]...
+"""Plain GRPO against turn credit and teachers at equal CPU time: python benchmarks/techniques.py [ARM]...
 
 It trains each arm and seed until its steps have had `--minutes`, or goes on with it. Then it scores every run that has
 had its time on `test`, against plain GRPO of the same seed. Loading and scoring are not counted, nor is the training of
@@ -7,20 +7,14 @@ the `kl` arms' teacher, which by default is the `expert` arm's run of that seed.
 It runs on one thread and counts only its own CPU time, so it can share a machine. After a stop, the same command goes
 on. A larger `--minutes` extends the same runs, and other settings start new ones.
 
-Tic-tac-toe should suit them all: its games meet in the same boards and replay exactly, and it has an expert.
+Tic-tac-toe should suit them all: its games meet in the same boards, and it has an expert.
 """
 
 import argparse
 import os
-import random
-import statistics
 import sys
-import threading
 import time
-from collections import defaultdict
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import envhub
@@ -29,59 +23,10 @@ from envhub.hashing import digest
 from envhub.statistics import paired_difference
 from envhub.store.database import Store
 from envhub.store.runs import RunLog, find_run, list_runs
-from envhub_trainer import Datum, train
-from envhub_trainer.rl.credit import group_advantages
-from envhub_trainer.rl.rollouts import play_group
+from envhub_trainer import train
 from envhub_trainer.run.run import Run
 
 COMMIT = Run.commit
-
-
-def play_with_branches(pool, plan, stop, count):
-    """Play half of a group whole. Each of the others replays one of those up to a turn, and draws anew from there."""
-    half, branches = (len(plan) + 1) // 2, []
-    count(half - len(plan))  # Or sampling in lockstep would wait for the branches.
-    trunks = play_group(pool, plan[:half], threading.Event(), count)  # The pool sets its event when it is done.
-    for trunk, (policy, episode) in zip(trunks, plan[half:], strict=False):
-        turn = random.Random(episode.sampling_seed).randrange(1, len(trunk.calls)) if len(trunk.calls) > 1 else 0
-        branches.append((partial(after_replaying, trunk.calls[:turn], policy), episode))
-    count(len(branches) - 1)
-    return trunks + play_group(pool, branches, stop, count)
-
-
-def after_replaying(past, policy, turn):
-    """A replayed call keeps its very tokens, by which `branch_credit` knows it."""
-    return replace(past[len(turn.earlier)]) if len(turn.earlier) < len(past) else policy(turn)
-
-
-def branch_credit(group):
-    """Value each call by the mean score below it, against the other draws after the same past, and train on it once.
-
-    A call that was the only draw there keeps the advantage of the one before it.
-    """
-    draws = defaultdict(lambda: defaultdict(list))
-    for rollout in group:
-        past = ()
-        for call in rollout.calls:
-            draws[past][id(call)].append(rollout.score)
-            past += (call.sampled,)
-    advantages = {}
-    for scores in draws.values():
-        if len(scores) > 1:
-            values = [statistics.fmean(below) for below in scores.values()]
-            advantages |= zip(scores, group_advantages(values) or [0.0] * len(values), strict=True)
-    if not any(advantages.values()):
-        return
-    trained = set()
-    for rollout in group:
-        advantage, own = 0.0, []
-        for call in rollout.calls:
-            advantage = advantages.get(id(call), advantage)
-            if id(call) not in trained:
-                trained.add(id(call))
-                own.append((call, advantage))
-        if own:
-            yield Datum.of(*zip(*own, strict=True))
 
 
 # Only time ends a run, and all its work is in this process.
@@ -89,7 +34,6 @@ EVERY_ARM = {"steps": 1_000_000, "patience": 1_000_000, "device": "cpu", "backen
 ARMS = {
     "grpo": {"credit": "episode"},
     "turn": {"credit": "turn"},
-    "branching": {"credit": branch_credit},
     "expert": {"teacher": "expert"},
     "expert-and-reward": {"teacher": "expert", "teacher_weight": 0.5},
     "kl": {"teacher": None},
@@ -154,10 +98,6 @@ def train_arm(store, given, arm, seed):
         stack.enter_context(suppress(TimeIsUp))
         stack.enter_context(patch.object(Run, "commit", lambda *arguments: clock.commit(*arguments)))
         stack.enter_context(patch.object(Run, "evaluate_if_due", lambda run: clock.check(run)))
-        if arm == "branching":
-            if envhub.make(given.env).replay != "exact":
-                raise SystemExit(f"Branching needs an environment that replays exactly, and {given.env} does not.")
-            stack.enter_context(patch("envhub_trainer.rl.rollouts.play_group", play_with_branches))
         resume, env = steps_of(store, name) is not None, assignments(given.set, "--set")
         train(given.env, run=name, resume=resume, progress=False, seed=seed, env=env, **settings)
 
