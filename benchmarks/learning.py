@@ -69,7 +69,7 @@ def picture(logs):
     for place, (log, line, colour) in enumerate(by_last_score):
         points = " ".join("{},{}".format(*at(*point)) for point in line.items())
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(text((527, 56 + 16 * place), log.name.replace("learning-", "seed "), colour=colour))
+        parts.append(text((527, 150 + 16 * place), log.name.replace("learning-", "seed "), colour=colour))
     head = '<svg xmlns="http://www.w3.org/2000/svg" width="650" height="242" font-family="sans-serif" font-size="12">'
     return "\n".join([head, *parts, "</svg>\n"])
 

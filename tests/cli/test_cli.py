@@ -69,7 +69,7 @@ def test_bad_input_gives_a_short_message_and_exit_code_2(cli, arguments, cause, 
 
 def test_an_unreachable_vllm_gives_a_short_message_and_debug_adds_the_traceback(cli):
     with refusing() as url:
-        code, _, err = cli("train", "tic-tac-toe", "--vllm-url", url)
+        code, _, err = cli("train", "tic-tac-toe", "--vllm-url", url, "-o", "constrain=false")
         assert code == 1 and f"Cannot reach vLLM at {url}" in err and len(err.splitlines()) == 2
         assert "Traceback" in cli("train", "tic-tac-toe", "--vllm-url", url, "--debug")[2]
 

@@ -9,6 +9,7 @@ from envhub.store.runs import claim_run
 
 WEIGHTS = "adapter_model.safetensors"
 SMALL = ("--groups", 1, "--group-size", 4, "-n", 2, "-o", "template.mood=calm", "-o", "spare_groups=1")
+SMALL += ("-o", "constrain=false")  # A model card learns the kind of grammar from episodes, which only the store has.
 
 
 @pytest.fixture(scope="module")

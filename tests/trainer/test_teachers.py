@@ -283,6 +283,7 @@ def test_an_endpoint_is_asked_once_for_each_observation_and_its_key_is_not_store
 
     monkeypatch.setenv("TEACHERS_KEY", "hunter2hunter2")
     small = ["--model", tiny_model, "--steps", 1, "--groups", 1, "-n", 1, "--run", "taught", "-o", "warm_start=false"]
+    small += ["-o", "constrain=false"]  # Or a label that names a taken cell would be left out.
     with serve(answer) as url:
         teacher = ["--teacher", "big", "--base-url", url, "-o", "teacher_endpoint.api_key_env=TEACHERS_KEY"]
         code, _, err = cli("train", "tic-tac-toe", *small, *teacher)
