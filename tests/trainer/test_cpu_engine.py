@@ -1,6 +1,12 @@
+import pytest
 import torch
 
 import tiny
+from envhub.sdk.trajectory import Tokens
+from envhub_trainer.config import LossConfig
+from envhub_trainer.learning.learner import Learner
+from envhub_trainer.model.cpu.projection import MergedProjection
+from envhub_trainer.supervised.data import supervised_rows
 from stored_runs import weights
 
 
@@ -36,3 +42,17 @@ def test_two_passes_that_wait_for_one_backward_pass_do_not_share_their_activatio
         return torch.cat([one.grad.flatten() for one in built.parameters().values()])
 
     assert_same(gradient(tiny.network()), gradient(tiny.network(tree=False)))
+
+
+@pytest.mark.parametrize(("tokens", "merges"), [(40, False), (1100, True)])
+def test_a_small_step_of_imitation_merges_nothing_and_has_the_same_gradient(monkeypatch, tokens, merges):
+    def gradient(built):
+        calls = [Tokens((n, *range(18)), (n, 9), (0.0, 0.0), 0) for n in range(tokens // 20)]
+        rows = [row for call in calls for row in supervised_rows([call])]
+        Learner(built, 2000).forward_backward(rows, LossConfig(loss="cross_entropy"))
+        return torch.cat([one.grad.flatten() for one in built.parameters().values()])
+
+    built, merged, follow = tiny.network(), [], MergedProjection.follow_lora
+    monkeypatch.setattr(MergedProjection, "follow_lora", lambda *given: merged.append(follow(*given)))
+    assert_same(gradient(built), gradient(tiny.network(tree=False)))
+    assert bool(merged) == merges

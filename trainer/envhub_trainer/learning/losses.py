@@ -131,6 +131,7 @@ class Objective:
         self.measures = Measures(bool(config.entropy_weight), bool(config.spread_weight))
         self._not_sampled = upload(batch.versions == NOT_SAMPLED, batch.targets.device)
         self.tokenwise, self.needs_reference = self._loss.tokenwise, bool(config.kl_weight)
+        self.imitates = config.loss == "cross_entropy"
 
     def value(self, scores: Tensor, reference: Tensor | None) -> Tensor:
         """`reference` holds the log-probabilities of the model that the KL term pulls towards."""

@@ -46,6 +46,11 @@ class Engine:
         """Free what memory it can, once nothing but this engine will run the model."""
 
     @contextmanager
+    def learning_alone(self, tokens: int) -> Iterator[None]:
+        """Say that the LoRA as it is now will learn from this many tokens, and draw none. Little then repays set-up."""
+        yield
+
+    @contextmanager
     def last_layer_only(self) -> Iterator[list[Tensor]]:
         """Yield a list that this thread's next pass fills with the inputs of `last_matrices`.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from envhub_trainer.model.cpu.attention import TreeAttention
 from envhub_trainer.model.cpu.head import Head
 from envhub_trainer.model.cpu.layer import Layer, Rotation
-from envhub_trainer.model.cpu.projection import MergedProjection, MixedProjection
+from envhub_trainer.model.cpu.projection import MergedProjection, MixedProjection, UnmergedProjection
 from envhub_trainer.model.engine import Engine
 from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
@@ -21,6 +21,7 @@ from envhub_trainer.model.precision import is_mixed, product_dtype
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _LARGEST_COPY = 2 << 30
 _ROWS_AT_ONCE = 256
+_TOKENS_THAT_REPAY_MERGING = 768
 
 
 def can_fuse(base: Any) -> bool:
@@ -48,6 +49,7 @@ class CpuEngine(Engine):
         self._head = Head(base.get_output_embeddings().weight, product_dtype(base), pack=_fits_twice(base))
         self._layers = [Layer(module, projection) for module in self._model.layers]
         self._projections = [part for layer in self._layers for part in layer.projections]
+        self._unmerged: list[Layer] | None = None
         self._merging = threading.Lock()
         self._spare: Tensor | None = None
         # Gradients would underflow float16's narrow range.
@@ -80,7 +82,7 @@ class CpuEngine(Engine):
             state = _Differentiable.apply(self, layout, *self._factors)  # type: ignore[no-untyped-call]
         else:
             with torch.no_grad():
-                state = self.forward(layout, save=False)[0]
+                state = self.forward(self._current_layers(), layout, save=False)[0]
         normed: Tensor = self._model.norm(state)
         return normed
 
@@ -99,14 +101,27 @@ class CpuEngine(Engine):
         finally:
             self._last_inputs = None
 
-    def forward(self, layout: Layout, save: bool, last_inputs: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    @contextmanager
+    def learning_alone(self, tokens: int) -> Iterator[None]:
+        if tokens < _TOKENS_THAT_REPAY_MERGING and not is_mixed(self._base):
+            with torch.no_grad():
+                self._unmerged = [Layer(module, UnmergedProjection) for module in self._model.layers]
+                for projection in (part for layer in self._unmerged for part in layer.projections):
+                    projection.follow_lora(True)
+        try:
+            yield
+        finally:
+            self._unmerged = None
+
+    def forward(
+        self, layers: list[Layer], layout: Layout, save: bool, last_inputs: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the last states, and the activations: every layer's if `save`, or else the last one's."""
-        self._merge()
         state = self._model.embed_tokens(layout.ids)[0]
         rotation, attention = self._rotation(state, layout), TreeAttention(layout)
         activations = state.new_empty((len(state), self._layers[0].width))
         saved = self._room_for(len(state)) if save else activations[None]
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(layers):
             all_pairs = partial(_all_pairs, layout, index, layer.pair_columns)
             state = layer.forward(state, activations, rotation, attention, all_pairs)
             if save:
@@ -115,14 +130,14 @@ class CpuEngine(Engine):
             last_inputs[:] = layer.inputs_after_attention(activations)
         return state, saved
 
-    def backward(self, layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor | None]:
+    def backward(self, layers: list[Layer], layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor | None]:
         """Return the gradients of the factors, in as many of the last layers as were saved."""
         rotation, attention = self._rotation(gradient, layout), TreeAttention(layout)
         gradients: list[Tensor] = []
-        first = len(self._layers) - len(saved)
-        for index in reversed(range(first, len(self._layers))):
+        first = len(layers) - len(saved)
+        for index in reversed(range(first, len(layers))):
             activations = saved[index - first, : len(gradient)]
-            gradient, own = self._layers[index].backward(gradient, activations, rotation, attention, index == first)
+            gradient, own = layers[index].backward(gradient, activations, rotation, attention, index == first)
             gradients = own + gradients
         self._spare = None if first else saved
         return [*[None] * (len(self._factors) - len(gradients)), *gradients]
@@ -131,8 +146,8 @@ class CpuEngine(Engine):
         cos, sin = self._model.rotary_emb(like, layout.positions)
         return Rotation(cos[0], sin[0])
 
-    def _merge(self) -> None:
-        """Follow the LoRA, whose factors change in place, or are swapped, or are switched off."""
+    def _current_layers(self) -> list[Layer]:
+        """Have the layers follow the LoRA, whose factors change in place, or are swapped, or are switched off."""
         is_on = not getattr(self._model.layers[0].mlp.down_proj, "disable_adapters", False)
         weights = (is_on, *((factor._version, factor.data_ptr()) for factor in self._factors))
         with self._merging, torch.no_grad():
@@ -141,6 +156,7 @@ class CpuEngine(Engine):
                 for projection in self._projections:
                     projection.follow_lora(is_on)
                 self._merged = weights
+        return self._layers
 
 
 def _all_pairs(layout: Layout, layer: int, columns: slice, activations: Tensor) -> Tensor:
@@ -152,8 +168,9 @@ def _all_pairs(layout: Layout, layer: int, columns: slice, activations: Tensor) 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, engine: CpuEngine, layout: Layout, *factors: Tensor) -> Tensor:
-        state, saved = engine.forward(layout, engine._last_inputs is None, engine._last_inputs)
-        context.pull_back = partial(engine.backward, layout, saved)
+        layers = engine._unmerged or engine._current_layers()
+        state, saved = engine.forward(layers, layout, engine._last_inputs is None, engine._last_inputs)
+        context.pull_back = partial(engine.backward, layers, layout, saved)
         return state
 
     @staticmethod

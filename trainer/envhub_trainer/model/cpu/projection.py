@@ -45,6 +45,15 @@ class Projection(ABC):
             if weight.dtype == torch.float32 and torch.equal((half := weight.bfloat16()).float(), weight):
                 weight.data = half
 
+    def _weight_with(self, loras: Sequence[Factors]) -> Tensor:
+        """Return the layers' weights as one float32 matrix, with a LoRA added to each, or with none."""
+        weight = torch.empty(sum(self.widths), self._bases[0].in_features)
+        for part, base, lora in zip_longest(weight.split(self.widths), self._bases, loras):
+            part.copy_(base.weight)
+            if lora:
+                part.addmm_(lora.up, lora.down, alpha=lora.scale)
+        return weight
+
     def _filled(self, out: Tensor, product: Tensor, residual: Tensor | None) -> Tensor:
         out.copy_(product)
         for term in (self._bias, residual):
@@ -71,30 +80,56 @@ class MergedProjection(Projection):
     def __init__(self, modules: Sequence[Any]) -> None:
         super().__init__(modules)
         self._active: list[Factors] = []
-        self._matrix = Matrix(self._merged())
+        self._matrix = Matrix(self._weight_with(self._active))
 
     def follow_lora(self, is_on: bool) -> None:
         self._active = self._loras if is_on else []
-        self._matrix.refill(self._merged())
+        self._matrix.refill(self._weight_with(self._active))
 
     def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
         return self._filled(out, self._matrix(inputs), residual)
 
     def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
         # Merging again takes as long as some twenty tokens do, and saves keeping a copy in this product's layout.
-        return gradient @ self._merged() if to_inputs else gradient, self._to_factors(inputs, gradient)[1]
-
-    def _merged(self) -> Tensor:
-        weight = torch.empty(sum(self.widths), self._bases[0].in_features)
-        for part, base, lora in zip_longest(weight.split(self.widths), self._bases, self._active):
-            part.copy_(base.weight)
-            if lora:
-                part.addmm_(lora.up, lora.down, alpha=lora.scale)
-        return weight
+        of_inputs = gradient @ self._weight_with(self._active) if to_inputs else gradient
+        return of_inputs, self._to_factors(inputs, gradient)[1]
 
 
-class MixedProjection(Projection):
-    """Adding the LoRAs into 16-bit weights would round a small update away, so they run beside them, in float32.
+class UnmergedProjection(Projection):
+    """The LoRAs run beside the layers' own weights, in float32. It keeps no copy that a step would make stale."""
+
+    def follow_lora(self, is_on: bool) -> None:
+        self._ups = [(lora.up * lora.scale).T.contiguous() for lora in self._loras if is_on]
+        self._down = torch.cat([lora.down for lora in self._loras]) if self._ups else None
+
+    def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
+        self._filled(out, self._through_base(inputs), residual)
+        if self._down is None:
+            return out
+        missing = max(0, SAME_FROM_ROWS - len(inputs))
+        middles = ((pad(inputs, (0, 0, 0, missing)) if missing else inputs) @ self._down.T).chunk(len(self._ups), dim=1)
+        for part, middle, up in zip(out.split(self.widths, dim=1), middles, self._ups, strict=True):
+            part.add_((middle @ up)[:-missing]) if missing else part.addmm_(middle, up)
+        return out
+
+    def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
+        of_middles, of_factors = self._to_factors(inputs, gradient)
+        if not to_inputs:
+            return gradient, of_factors
+        result = self._back_through_base(gradient)
+        if self._down is not None:
+            result.addmm_(of_middles, self._down.to(result))
+        return result.to(inputs), of_factors
+
+    def _through_base(self, inputs: Tensor) -> Tensor:
+        return inputs @ self._weight_with(()).T
+
+    def _back_through_base(self, gradient: Tensor) -> Tensor:
+        return gradient @ self._weight_with(())
+
+
+class MixedProjection(UnmergedProjection):
+    """Adding the LoRAs into 16-bit weights would round a small update away, so they run beside them.
 
     Rounding a gradient loses no update, so in bfloat16 the backward pass multiplies by them in 16 bits as well.
     """
@@ -107,26 +142,11 @@ class MixedProjection(Projection):
         is_native = self._weight.dtype == torch.bfloat16 and cpu_multiplies(torch.bfloat16)
         self._matrix = Matrix(self._weight, pack) if is_native else None
 
-    def follow_lora(self, is_on: bool) -> None:
-        self._ups = [(lora.up * lora.scale).T.contiguous() for lora in self._loras if is_on]
-        self._down = torch.cat([lora.down for lora in self._loras]) if self._ups else None
-
-    def forward(self, inputs: Tensor, out: Tensor, residual: Tensor | None = None) -> Tensor:
-        self._filled(out, self._matrix(inputs) if self._matrix else half_product(inputs, self._weight.T), residual)
-        if self._down is None:
-            return out
-        missing = max(0, SAME_FROM_ROWS - len(inputs))
-        middles = ((pad(inputs, (0, 0, 0, missing)) if missing else inputs) @ self._down.T).chunk(len(self._ups), dim=1)
-        for part, middle, up in zip(out.split(self.widths, dim=1), middles, self._ups, strict=True):
-            part.add_((middle @ up)[:-missing]) if missing else part.addmm_(middle, up)
-        return out
-
     def backward(self, inputs: Tensor, gradient: Tensor, to_inputs: bool = True) -> tuple[Tensor, list[Tensor]]:
-        gradient = gradient.bfloat16() if self._matrix else gradient.float()
-        of_middles, of_factors = self._to_factors(inputs, gradient)
-        if not to_inputs:
-            return gradient, of_factors
-        result = gradient @ self._weight if self._matrix else half_product(gradient, self._weight)
-        if self._down is not None:
-            result.addmm_(of_middles, self._down.to(result))
-        return result.to(inputs), of_factors
+        return super().backward(inputs, gradient.bfloat16() if self._matrix else gradient.float(), to_inputs)
+
+    def _through_base(self, inputs: Tensor) -> Tensor:
+        return self._matrix(inputs) if self._matrix else half_product(inputs, self._weight.T)
+
+    def _back_through_base(self, gradient: Tensor) -> Tensor:
+        return gradient @ self._weight if self._matrix else half_product(gradient, self._weight)
