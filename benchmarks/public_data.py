@@ -1,7 +1,8 @@
 """SmolLM2-135M on SNIPS and Banking77: python benchmarks/public_data.py [snips] [banking77]
 
-It trains with what each environment recommends, and scores the base, the model after imitation and after RL on the
-whole published test set, and a prompted model on 200 of its rows. Run it again to resume: nothing is done twice.
+It trains with what each environment recommends, and scores the model after imitation and after RL on the whole
+published test set, and the base and a larger model, both prompted, on 200 of its rows.
+Run it again to resume: nothing is done twice.
 To tune, give `--split val`, a `--tag` for the attempt, and settings such as `-o warm_start_epochs=3`.
 """
 
@@ -32,7 +33,7 @@ def trained(store, name, run, steps, given):
     source, settings = SETS[name]
     begun = run in (one.name for one in list_runs(store))
     if max(RunLog(store, run).held_out() if begun else (), default=0) < steps:
-        options = {"compact": True, "model": given.model} | assignments(given.option, "-o")
+        options = {"compact": True, "warm_start": True, "model": given.model} | assignments(given.option, "-o")
         steps = train(source, env=settings, run=run, resume=begun, steps=steps, **options).steps
     return f"run:{run}@{steps}"
 
@@ -77,7 +78,7 @@ def measure(store, name, given):
             model = trained(store, name, run, 1 if stage == "imitation" else 1 + given.steps, given)
         else:
             model = given.model if stage == "base" else given.prompted
-        rows = min(given.rows, PROMPTED_ROWS if stage == "prompted" else ALL)
+        rows = min(given.rows, ALL if stage in ("imitation", "rl") else PROMPTED_ROWS)
         results[stage] = scored(store, name, model, rows, given.split)
         print(describe(stage, results[stage]), flush=True)
     print(f"\n{name}, {given.split}\n| Model | Rows | Exactly right, with its 95% interval | Latency | Tokens |")

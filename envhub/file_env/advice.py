@@ -18,7 +18,7 @@ _SHORTEST_TOKEN = re.compile(r" ?[A-Z]?[a-z]{1,4}|\n *|.")
 """The least that common tokenizers put in one token: a part of a word, or else one character."""
 _TOKENS_AROUND_A_CALL, _SPARE_TOKENS, _LONGEST_REPLIES = 24, 8, 200
 _BYTES_A_TOKEN, _TOKENS_AROUND_A_MESSAGE, _TURNS_MEASURED = 4, 5, 2000
-_TOKENS_TO_LEARN = 1_000_000
+_TOKENS_TO_LEARN = 600_000
 _FEWEST_EXAMPLES, _MOST_EPOCHS, _ENOUGH_STEPS = 4000, 5, 1000
 _MOST_KEYS_SHOWN = 50
 
@@ -67,7 +67,7 @@ def recommended(replies: Sequence[Message], training: Sequence[Turn]) -> dict[st
     return {
         "max_tokens": _reply_limit(replies),
         "warm_start": True,
-        "sft": {"tasks": tasks, "epochs": epochs, "batch_size": batch_size, "learning_rate": 2e-3},
+        "sft": {"tasks": tasks, "epochs": epochs, "batch_size": batch_size, "learning_rate": 4e-3, "optimizer": "muon"},
     }
 
 

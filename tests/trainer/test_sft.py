@@ -138,6 +138,13 @@ def test_a_resumed_run_ends_with_an_unbroken_runs_weights(quick, monkeypatch):
     torch.testing.assert_close(weights(sft(Echo, resume=True, progress=False).adapter), weights(whole.adapter))
 
 
+def test_muon_learns_other_weights_and_a_run_keeps_to_it(quick):
+    by_muon = quick(steps=2, optimizer="muon")
+    assert not torch.allclose(weights(by_muon.adapter), weights(quick(steps=2).adapter), atol=1e-3)
+    with pytest.raises(envhub.InputError, match="has optimizer = 'muon'"):
+        sft(Echo, run=by_muon.run, resume=True, optimizer="adamw")
+
+
 def test_a_teachers_best_episodes_are_kept_and_paid_for_once(quick):
     asked, key = [], ["bad"]
 

@@ -83,9 +83,10 @@ def test_a_function_keeps_the_settings_that_it_chose(quick):
         assert find_run(store, result.run).config["env"] == {"word": "ee"}
 
 
-@pytest.mark.parametrize("where", ["imitating", "after"])
-def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(quick, monkeypatch, where):
+@pytest.mark.parametrize(("where", "optimizer"), [("imitating", "adamw"), ("imitating", "muon"), ("after", "muon")])
+def test_a_run_that_stops_in_or_after_its_warm_start_ends_with_the_same_weights(quick, monkeypatch, where, optimizer):
     settings = {"warm_start_tasks": 8, "kl_weight": 0.5, "learning_rate": 0.01, "groups": 1, "entropy_floor": 9}
+    settings["warm_start_optimizer"] = optimizer
     whole = quick(Recommending, **settings)
     imitate, commit, batches = warm_start.imitate, Run.commit, []
 

@@ -123,6 +123,10 @@ class OptimizerConfig(ConfigPart):
     natural_step: float = Field(default=0.0, ge=0, le=1)
 
 
+class MuonConfig(OptimizerConfig):
+    """Has `optim_step` use Muon, in place of AdamW."""
+
+
 class HeldOutConfig(ConfigPart):
     """How a run is scored."""
 
@@ -161,6 +165,7 @@ class WarmStartConfig(ConfigPart):
     warm_start_epochs: int = Field(default=1, ge=1, le=1000)
     warm_start_batch_size: int = Field(default=8, ge=1, le=65_536)
     warm_start_learning_rate: float = Field(default=5e-4, gt=0, le=1)
+    warm_start_optimizer: Literal["adamw", "muon"] = "adamw"
 
 
 IMITATION_SETTINGS = {name: name.removeprefix("warm_start_") for name in list(WarmStartConfig.model_fields)[1:]}
@@ -271,7 +276,10 @@ class SftConfig(EndpointConfig, RunConfig):
     """docs/sft.md explains each setting."""
 
     method = command = "sft"
-    fixed = (*RunConfig.fixed, "teacher", "data", "tasks", "rollouts", "min_reward", "epochs", "steps", "batch_size")
+    fixed = (
+        *RunConfig.fixed,
+        *("teacher", "data", "tasks", "rollouts", "min_reward", "epochs", "steps", "batch_size", "optimizer"),
+    )
 
     teacher: TeacherName | None = None
     tasks: int = Field(default=500, ge=1, le=1_000_000)
@@ -285,6 +293,7 @@ class SftConfig(EndpointConfig, RunConfig):
     batch_size: int = Field(default=8, ge=1, le=65_536)
     learning_rate: float = Field(default=5e-4, gt=0, le=1)
     max_grad_norm: float = Field(default=1.0, gt=0)
+    optimizer: Literal["adamw", "muon"] = "adamw"
 
     @field_validator("data")
     @classmethod

@@ -30,7 +30,7 @@ class VoiceCommands(envhub.Env):
     recommended: ClassVar[dict[str, Any]] = {
         "max_tokens": 160,
         "warm_start": True,
-        "sft": {"tasks": 13_000, "epochs": 1, "batch_size": 8, "learning_rate": 2e-3},
+        "sft": {"tasks": 10_000, "epochs": 1, "batch_size": 8, "learning_rate": 4e-3, "optimizer": "muon"},
     }
 
     def tasks(self) -> list[envhub.Task]:

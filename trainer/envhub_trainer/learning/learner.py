@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from envhub.sdk.trajectory import Tokens
-from envhub_trainer.config import LossConfig, OptimizerConfig
+from envhub_trainer.config import LossConfig, MuonConfig, OptimizerConfig
 from envhub_trainer.hardware.devices import free_unused_memory, is_out_of_memory
 from envhub_trainer.learning.batch import Batch, Chunk, inputs
 from envhub_trainer.learning.datum import Datum, NotFinite
 from envhub_trainer.learning.distributed import ProcessGroup
 from envhub_trainer.learning.losses import Objective
+from envhub_trainer.learning.muon import Muon
 from envhub_trainer.learning.natural_gradient import NaturalGradient
 from envhub_trainer.learning.optimizers import AdamW, Optimizer
 from envhub_trainer.learning.scores import Measures
@@ -149,6 +150,8 @@ class Learner:
             torch.set_rng_state(load_file(folder / _RANDOM_FILE)["torch"])
 
     def _make_optimizer(self, config: OptimizerConfig) -> Optimizer:
+        if isinstance(config, MuonConfig):
+            return Muon(self.network, config, self.adamw)
         if config.natural_step and self._takes_natural_steps:
             return NaturalGradient(self.network, config)
         return AdamW(self.network, config, self.adamw)
@@ -208,7 +211,8 @@ class Learner:
             notes.extend([note] * counts)
             return live.detach()
 
-        scores = self._run(batch, differentiate)
+        with self.network.engine.learning_alone(batch.tree_tokens) if objective.imitates else nullcontext():
+            scores = self._run(batch, differentiate)
         self._processes.sum_gradients(self._lora)
         statistics, slope = objective.statistics(scores, reference)
         self._optimizer.accumulate([note for own in self._processes.gather(notes) for note in own], slope)

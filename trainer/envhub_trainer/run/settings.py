@@ -27,7 +27,10 @@ ConfigSource: TypeAlias = RunConfig | Mapping[str, Any] | str | os.PathLike[str]
 
 
 _NOT_RESUMED = {"backend", "vllm_url", "ray"}
-_BEFORE_THEY_EXISTED: dict[str, Any] = {"warm_start": False, "compact": False, "constrain": False}
+_BEFORE_THEY_EXISTED: dict[str, Any] = {
+    **{"warm_start": False, "compact": False, "constrain": False},
+    **{"optimizer": "adamw", "warm_start_optimizer": "adamw"},
+}
 """What a stored run that lacks these settings ran with."""
 
 

@@ -10,7 +10,7 @@ from envhub.hub.loading import EnvSource
 from envhub.terminal import counted
 from envhub_trainer.backends.backend import Backend
 from envhub_trainer.backends.checkpoints import Position
-from envhub_trainer.config import LossConfig, OptimizerConfig, SftConfig
+from envhub_trainer.config import LossConfig, MuonConfig, OptimizerConfig, SftConfig
 from envhub_trainer.hardware.launch import require_one_process
 from envhub_trainer.learning.datum import Datum, NotFinite
 from envhub_trainer.run.result import SftResult
@@ -71,7 +71,8 @@ def sft_loop(run: Run[SftConfig], backend: Backend, batches: Sequence[Sequence[D
 def imitate(backend: Backend, data: Sequence[Datum], config: SftConfig, step: int, steps: int) -> dict[str, float]:
     """Take one of `steps` steps of supervised learning, or raise if it cannot be applied."""
     rate = config.learning_rate * _share_of_rate(step - 1, steps)
-    backend.set_optimizer(OptimizerConfig(learning_rate=rate, max_grad_norm=config.max_grad_norm))
+    optimizer = MuonConfig if config.optimizer == "muon" else OptimizerConfig
+    backend.set_optimizer(optimizer(learning_rate=rate, max_grad_norm=config.max_grad_norm))
     metrics = backend.forward_backward(data, LossConfig(loss="cross_entropy")) | backend.optim_step()
     if metrics.get("not_finite"):
         raise NotFinite
