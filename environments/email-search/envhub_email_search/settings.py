@@ -1,16 +1,14 @@
 """The environment's settings."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 
 import envhub
 from envhub_email_search.mail.index import default_index
 from envhub_email_search.synthetic import synthetic_index
 from envhub_email_search.view import FEWEST_RESULTS, SHORTEST_PAGE
-
-_ADDED_LATER = ("expert_notes", "held_out_inboxes")
 
 
 class Settings(envhub.Config):
@@ -34,16 +32,11 @@ class Settings(envhub.Config):
     """How much of an email one read shows."""
     judge: envhub.Judge | None = None
     """Grade by a model, as in judge.model=gpt-4.1, and not by matching."""
-    expert_notes: bool = False
+    # These two are not stored at their defaults, so that results and runs that lack them still match.
+    expert_notes: bool = Field(default=False, exclude_if=lambda notes: not notes)
     """The expert writes a line before each call, which helps a very small model to imitate it."""
-    held_out_inboxes: int = Field(default=1, ge=1, le=1000)
+    held_out_inboxes: int = Field(default=1, ge=1, le=1000, exclude_if=lambda inboxes: inboxes == 1)
     """The fewest inboxes in val, and in test, but no more than a quarter of all."""
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out the later settings at their defaults: results and runs that lack them must still match."""
-        unused = {key for key in _ADDED_LATER if getattr(self, key) == Settings.model_fields[key].default}
-        return {key: value for key, value in dump(self).items() if key not in unused}
 
     @property
     def is_synthetic(self) -> bool:

@@ -57,9 +57,15 @@ class Customer:
         self._greeted, self.finished = False, 0
         """How often they have said that that is all."""
 
+    def order(self) -> list[Line]:
+        """List what they have asked for so far, in the order of their first words. A replacement keeps its place."""
+        told = {line.item: line for line in self.told}
+        unsold = self.unsold or self._instead
+        return list(filter(None, (told.get(line.item, unsold) for line in self._asked_for)))
+
     def brief(self) -> str:
         """The same part, for a model to play."""
-        steps = [f"You are a customer at a {self._menu.shop}. Begin by asking for: {_listed(self._asked_for)}."]
+        steps = [f"You are a customer at a {self._menu.shop}. Begin by asking for: {spoken(self._asked_for)}."]
         if self._vague:
             steps.append(f"Give the size of the {self._vague.item}, {self._vague.size}, only if you are asked for it.")
         if self.unsold:
@@ -75,7 +81,7 @@ class Customer:
     def answer(self, said: str) -> str | None:
         if not self._greeted:
             self._greeted = True
-            return f"I'd like {_listed(self._asked_for)}."
+            return f"I'd like {spoken(self._asked_for)}."
         answers = [*self._on_refusal(said), *self._on_size(said)] or self._second_thoughts()
         if answers:
             return " ".join(answers)
@@ -128,5 +134,5 @@ def overlap(cart: Cart, goal: Cart) -> float:
     return (cart & goal).total() / (cart | goal).total()
 
 
-def _listed(lines: list[Line]) -> str:
+def spoken(lines: list[Line]) -> str:
     return " and ".join(map(str, lines))

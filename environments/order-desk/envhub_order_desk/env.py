@@ -5,9 +5,10 @@ from collections.abc import Awaitable
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 import envhub
-from envhub_order_desk.customer import Cart, Customer, as_cart, overlap
+from envhub_order_desk.customer import Cart, Customer, as_cart, overlap, spoken
 from envhub_order_desk.menus import draw_menu
 
 _MOST_OF_ONE = 99
@@ -30,6 +31,9 @@ class OrderDesk(envhub.ToolEnv):
         """How long orders are, and how often something is left out, changed or not sold."""
         user: envhub.SimulatedUser = envhub.SimulatedUser()
         """Who plays the customer, as in user.model=gpt-4.1 or user.persona=chatty. By default, a script."""
+        # Not stored at its default, so that results and runs that lack it still match.
+        expert_notes: bool = Field(default=False, exclude_if=lambda notes: not notes)
+        """The expert reads back the rest of the order before each step, which a very small model can imitate."""
 
     config: Config
     system = (
@@ -40,13 +44,14 @@ class OrderDesk(envhub.ToolEnv):
     success_metric = "exact"
     baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
     recommended: ClassVar[dict[str, Any]] = {
+        "env": {"expert_notes": True},
         "warm_start": True,
-        "sft": {"tasks": 300, "batch_size": 4, "learning_rate": 1e-3},
+        "sft": {"tasks": 400, "batch_size": 4, "learning_rate": 2e-3, "optimizer": "muon"},
         "warm_started": {"compact": True},
         "steps": 14,
         "group_size": 4,
         "spare_groups": 0,
-        "max_tokens": 64,
+        "max_tokens": 96,
         "learning_rate": 1e-4,
         "entropy_floor": 0,
         "eval_tasks": 24,
@@ -61,6 +66,7 @@ class OrderDesk(envhub.ToolEnv):
         self.customer = Customer(self.shop, self.config.difficulty, self.np_random)
         self.cart: Cart = Counter()
         self.placed = self._saw_menu = False
+        self._refused: set[str] = set()
         self._talk = self.config.user.begin(self.customer.brief(), self.customer.answer, self.np_random)
         return super().start(envhub.Task(id=task.id, split=task.split, prompt=self._talk.reply()))
 
@@ -88,6 +94,7 @@ class OrderDesk(envhub.ToolEnv):
         """Set how many of an item the cart holds. 0 removes it."""
         item, size = (" ".join(text.lower().split()) for text in (item, size))
         if item not in self.shop.items:
+            self._refused.add(item)
             raise envhub.ToolError(f"{item[:40]!r} is not on the menu.")
         if size not in self.shop.sizes:
             raise envhub.ToolError(f"the sizes are {', '.join(self.shop.sizes)}.")
@@ -108,6 +115,8 @@ class OrderDesk(envhub.ToolEnv):
         customer = self.customer
         if not self._saw_menu:
             return _calling("menu")
+        if self.config.expert_notes and (reply := self._with_note()):
+            return reply
         if customer.unsold:
             return f"Sorry, we don't sell {customer.unsold.item}."
         if vague := next((line for line in customer.told if line.quantity and not line.size), None):
@@ -116,6 +125,22 @@ class OrderDesk(envhub.ToolEnv):
         if wrong := next((key for key in (*told, *self.cart) if told[key] != self.cart[key]), None):
             return _calling("set_cart", item=wrong[0], size=wrong[1], quantity=told[wrong])
         return _calling("place_order") if customer.finished else "Anything else?"
+
+    def _with_note(self) -> envhub.Message | str | None:
+        """Read back the lines that the cart lacks, and see to the first.
+
+        A very small model cannot look an item up on a new menu, so this lets `set_cart` say what is not sold.
+        """
+        left = [line for line in self.customer.order() if self.cart[line.item, line.size] != line.quantity]
+        if not left:
+            return None
+        line, note = left[0], f"Still to do: {spoken(left)}."
+        if line.item in self._refused:
+            return f"Sorry, we don't sell {line.item}."
+        if not line.size:
+            return f"{note} Which size for the {line.item}?"
+        call = envhub.ToolCall("set_cart", {"quantity": line.quantity, "size": line.size, "item": line.item})
+        return envhub.Message.assistant(note, [call])
 
     def random(self, rng: np.random.Generator) -> envhub.Message:
         if self.cart and rng.random() < 0.6:

@@ -23,10 +23,19 @@ def say(env, text):
     return env.step(text)[0].messages[-1].text
 
 
+@pytest.mark.parametrize("notes", [False, True])
 @pytest.mark.parametrize("difficulty", ["easy", "medium", "hard"])
-def test_the_expert_gets_every_order_right(difficulty):
-    played = envhub.play("order-desk", "expert", n=150, env={"difficulty": difficulty})
+def test_the_expert_gets_every_order_right(difficulty, notes):
+    played = envhub.play("order-desk", "expert", n=150, env={"difficulty": difficulty, "expert_notes": notes})
     assert {one.reward for one in played} == {1}
+
+
+def test_the_experts_first_note_repeats_the_customers_words_and_tells_nothing_hidden():
+    for seed in range(50):
+        env, opening = desk(seed, difficulty="hard", expert_notes=True)
+        env.step(calling("menu", {}))
+        reply = env.expert(np.random.default_rng(0))
+        assert getattr(reply, "text", reply).startswith(opening.replace("I'd like", "Still to do:"))
 
 
 def test_the_goal_can_be_read_from_the_customers_words_alone():
