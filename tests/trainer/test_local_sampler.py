@@ -8,6 +8,7 @@ import torch
 
 import envhub
 import tiny
+from envhub_trainer.model.layout import NodeCache
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Request
 
@@ -64,6 +65,21 @@ def test_a_small_cache_or_a_different_batch_changes_no_reply():
         assert len(tight.decoder._tree) <= 150 < len(roomy.decoder._tree)
     assert [one.sampled for one in alone] == [one.sampled for one in crowded]
     assert_exact("half-sliding", crowded, 1.0)
+
+
+def test_a_full_cache_is_copied_seldom_and_within_its_own_memory(monkeypatch):
+    copied, keep = [], NodeCache.keep
+
+    def counted(cache, nodes):
+        before = [one.data_ptr() for one in cache._tensors.values()]
+        keep(cache, nodes)
+        copied.append(len(nodes))
+        assert [one.data_ptr() for one in cache._tensors.values()] == before
+
+    monkeypatch.setattr(NodeCache, "keep", counted)
+    with sampler(tiny.network(), cache_tokens=1000) as local:
+        together(local, [Request((n, *PROMPT[:20]), 2 + n % 20, 1.0, n) for n in range(200)])
+        assert 0 < sum(copied) < 6 * local.decoder.computed
 
 
 def test_a_prompt_longer_than_one_prefill_and_than_the_cache_still_runs():

@@ -55,8 +55,8 @@ class NodeCache:
 
     def keep(self, nodes: list[int]) -> None:
         """Renumber: node `nodes[i]` becomes node i, and the others are forgotten."""
-        for name in self._tensors:
-            self._tensors[name] = self.read(name, nodes)
+        for name, stored in self._tensors.items():  # In place: new memory each time would riddle the heap.
+            stored[..., : len(nodes), :] = self.read(name, nodes)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from envhub_trainer.tokens.tree import Branch, TokenTree
 
 _PREFILL_TOKENS = 2048
 _FINISHED_KEPT = 1024
+_SHARE_WORTH_EVICTING = 0.25
 
 
 class Decoder(Protocol):
@@ -45,7 +46,7 @@ class TreeDecoder:
         self._finished: deque[list[int]] = deque(maxlen=_FINISHED_KEPT)
 
     def admit(self, job: Hashable, prompt: Sequence[int], max_tokens: int) -> bool:
-        if self._spare() < self._cost(prompt, max_tokens) and self._finished:
+        if self._spare() < self._cost(prompt, max_tokens) and self._finished and self._is_worth_evicting():
             self._evict(len(prompt) + max_tokens)
         if self._spare() < self._cost(prompt, max_tokens) and self._paths:
             return False
@@ -72,6 +73,10 @@ class TreeDecoder:
     def _spare(self) -> int:
         promised = sum(self._longest[job] - len(path) for job, path in self._paths.items())
         return self._capacity - len(self._tree) - promised
+
+    def _is_worth_evicting(self) -> bool:
+        """Evicting copies all that stays. While it would free little, a new job had better wait for more to end."""
+        return len(set[int]().union(*self._paths.values())) <= (1 - _SHARE_WORTH_EVICTING) * len(self._tree)
 
     def _extend(self, job: Hashable, ids: Sequence[int]) -> None:
         branch = self._tree.insert(ids, after=self._paths[job])
