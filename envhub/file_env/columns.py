@@ -19,9 +19,13 @@ _LABEL_NAMES = ("label_text", "label_name")
 LABEL_COLUMNS = (
     *(*_LABEL_NAMES, "label", "gold_label", "labels", "intent", "category", "class"),
     *("sentiment", "emotion", "topic", "tag"),
+    *("label_id", "intent_id", "class_id", "class_index", "ner_tags"),
 )
+_UTTERANCES = ("utterance", "utt")
+"""These come before the column with most text, which may be the same words with their answer marked."""
 _PART_OF_A_PROMPT = re.compile(
     r"title|subject|headline|context|passage|premise|hypothesis|body|description|choices|options"
+    r"|sentence|content|aspect|claim|evidence|goal|(?:sol|ending)\d|question_(?:title|content)"
     r"|(?:sentence|question|text)_?[12ab]|(?:(?:option|choice)_?)?[a-e]|(?:option|choice)_?\d"
 )
 _BOOKKEEPING = re.compile(r"(?:.*_)?(?:id|idx|index|uuid|url|date|time|timestamp|at)|unnamed.*|split|tools|system.*")
@@ -92,7 +96,8 @@ def choose_columns(rows: Sequence[Row], has_chats: bool, settings: FileSettings,
         shown = (usual,) if usual else ()
     spoken_for = {*shown, column_name(settings.system or "")}
     free = [name for name in names if name not in spoken_for and not _BOOKKEEPING.fullmatch(name)]
-    answer = answer or _guess_answer(rows, free, bool(shown), file)
+    labels = (name for name in LABEL_COLUMNS if name in names and name not in spoken_for)
+    answer = answer or next(labels, None) or _guess_answer(rows, free, bool(shown), file)
     free = [name for name in free if name != answer]
     if answer in shown:
         raise InputError(f"The column {answer} of {file} is the answer, so it cannot be in the prompt too.")
@@ -104,8 +109,6 @@ def choose_columns(rows: Sequence[Row], has_chats: bool, settings: FileSettings,
 
 
 def _guess_answer(rows: Sequence[Row], free: list[str], knows_prompt: bool, file: Path) -> str:
-    if named := next((name for name in LABEL_COLUMNS if name in free), None):
-        return named
     others = [name for name in free if not _PART_OF_A_PROMPT.fullmatch(name)] or free
     closed = [name for name in others if is_closed_set(_shown(row.get(name)) for row in rows)]
     if len(closed) == 1:
@@ -123,7 +126,8 @@ def _guess_prompt(rows: Sequence[Row], usual: tuple[str, ...], free: list[str], 
         return ("instruction", "input") if "input" in (*usual, *free) else usual
     parts = {*usual, *filter(_PART_OF_A_PROMPT.fullmatch, free)}
     if not usual and free:
-        parts.add(max(free, key=lambda name: sum(len(_shown(row.get(name))) for row in rows)))
+        named = [name for name in free if name in _UTTERANCES]
+        parts.add(max(named or free, key=lambda name: sum(len(_shown(row.get(name))) for row in rows)))
     if not parts:
         raise InputError(
             f"{file} needs a prompt and an answer, and has only: {', '.join(column_names(rows))}. "

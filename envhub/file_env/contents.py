@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envhub.data.rows import SPLIT_NAMES, column_name
+from envhub.data.rows import SPLIT_NAMES, column_name, warn_of
 from envhub.errors import InputError
 from envhub.file_env.advice import recommended, system_prompt
 from envhub.file_env.columns import Columns, label_key
 from envhub.file_env.conversations import Log, last_turns
-from envhub.file_env.grading import Grading, choose_grading
+from envhub.file_env.grading import NEARLY_ALL, Grading, choose_grading
 from envhub.file_env.reading import read_conversations
 from envhub.file_env.recorded_tools import RecordedTools
 from envhub.file_env.settings import FileSettings
 from envhub.file_env.splits import with_splits
-from envhub.file_env.tasks import TaskMaker, add_missing_schemas, distinct_turns
+from envhub.file_env.tasks import TaskMaker, Turn, add_missing_schemas, distinct_turns
 from envhub.sdk.tasks import SPLITS, Task
 from envhub.terminal import brief, counted
 
@@ -58,7 +58,10 @@ def read_contents(file: Path, settings: FileSettings) -> Contents:
     else:
         turns, final_tools = last_turns(conversations, maker)
     others = [answer for conversation in conversations for answer in conversation.also_right]
-    grading = choose_grading([turn.reply for turn in turns], others, columns.answer, settings)
+    are_quoted = sum(map(_is_quoted, turns)) >= NEARLY_ALL * len(turns)
+    grading = choose_grading([turn.reply for turn in turns], others, columns.answer, settings, are_quoted)
+    if grading.labels:
+        _warn_of_untaught_labels(turns)
     labels = {label_key(label): label for label in grading.labels}
     tasks = [
         maker.task(turn, turn.place if final_tools is None else turn.conversation.turns[0], labels) for turn in turns
@@ -73,6 +76,18 @@ def read_contents(file: Path, settings: FileSettings) -> Contents:
     names_a_column = column_name(settings.system or "") in columns.names
     system = system_prompt("" if names_a_column else settings.system, grading, conversations)
     return Contents(tasks, columns, grading, system, advice, log, max_turns)
+
+
+def _is_quoted(turn: Turn) -> bool:
+    return turn.reply.text in turn.conversation.messages[turn.place - 1].text
+
+
+def _warn_of_untaught_labels(turns: Sequence[Turn]) -> None:
+    """A published test may hide its labels, as GLUE's do behind -1."""
+    labelled = [(label_key(turn.reply.text), turn.conversation) for turn in turns if not turn.reply.tool_calls]
+    if taught := {label for label, conversation in labelled if conversation.split == "train"}:
+        untaught = [conversation.where for label, conversation in labelled if label not in taught]
+        warn_of(untaught, "it is held out, and no row of train has its label")
 
 
 def account(file: Path, settings: FileSettings, contents: Contents) -> str:

@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"[-+\u2212]?[$€£]?(?:(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3
 """A code such as 007 is no number."""
 _MOST_NUMBERED_LABELS = 10
 _SHORT_WORDS, _SHORT_CHARS = 5, 50
-_NEARLY_ALL = 0.9
+NEARLY_ALL = 0.9
 _BY_TEXT: dict[str, Exact | Numeric | Math | Json] = {
     "labels": Exact(name="correct"),
     "exact": Exact(name="correct"),
@@ -78,7 +78,7 @@ class Grading:
 
 
 def choose_grading(
-    replies: Sequence[Message], others: Sequence[str], column: str | None, settings: FileSettings
+    replies: Sequence[Message], others: Sequence[str], column: str | None, settings: FileSettings, are_quoted: bool
 ) -> Grading:
     """Take the reward that the settings name, or else the one that suits the logged replies.
 
@@ -87,6 +87,7 @@ def choose_grading(
         others: Further right answers, where a row has several.
         column: The one that they came from.
         settings: The file's.
+        are_quoted: Whether nearly all replies are words of their own question.
     """
     texts = [reply.text for reply in replies if not reply.tool_calls]
     has_calls = len(texts) < len(replies)
@@ -97,6 +98,10 @@ def choose_grading(
     if settings.reward == "tool_calls" and not has_calls:
         raise InputError("reward=tool_calls needs answers that are tool calls, and this file has none.")
     kind = "judge" if settings.judge else _kind_of(texts, column) if settings.reward == "auto" else settings.reward
+    if settings.reward == "auto" and has_calls and kind == "json" and set(texts) == {"[]"}:  # An empty list of calls.
+        kind = None
+    elif kind is None and are_quoted and not has_calls:
+        kind = "exact"
     labels = _labels([*texts, *others]) if kind == "labels" else ()
     is_by_calls = has_calls and kind is None and settings.episode == "turn"
     return Grading("tool_calls" if is_by_calls or not texts else kind, has_calls, bool(texts), labels, settings.judge)
@@ -106,7 +111,7 @@ def _kind_of(texts: Sequence[str], column: str | None) -> Reward | None:
     counts = Counter(texts)
 
     def nearly_all(fit: Sequence[str]) -> bool:
-        return bool(fit) and sum(counts[text] for text in fit) >= _NEARLY_ALL * len(texts)
+        return bool(fit) and sum(counts[text] for text in fit) >= NEARLY_ALL * len(texts)
 
     if nearly_all([text for text in counts if isinstance(json_in(text.strip()), dict | list)]):
         return "json"

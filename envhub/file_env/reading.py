@@ -13,13 +13,15 @@ from envhub.data.rows import OPTIONAL_ANSWERS, Row, cell, column_name, is_blank,
 from envhub.data.tables import stream_rows
 from envhub.data.task_files import gather, given_split, in_context, is_chat, opening_of, without_reasoning
 from envhub.errors import InputError
-from envhub.file_env.columns import Columns, choose_columns, column_names
+from envhub.file_env.columns import LABEL_COLUMNS, Columns, choose_columns, column_names
 from envhub.file_env.settings import FileSettings, path_of
 from envhub.rewards.tool_calls import as_calls
 from envhub.sdk.messages import Message, ToolSchema
 
 _FEWEST_AFTER_EXAMPLES = 10
 """A start that this many different questions follow is a fixed prompt, and its replies are only examples."""
+_MOST_EMPTY = 0.1
+"""Public tables have a few empty cells. More than this share of the rows suggests the wrong column."""
 
 
 @dataclass(slots=True)
@@ -64,13 +66,16 @@ def _read_file(
     has_the_same = earlier and {*earlier.prompt, earlier.answer} <= {*names, None}
     columns = earlier if earlier and has_the_same else choose_columns(rows, bool(chats), settings, file)
     system_column = name if (name := column_name(settings.system or "")) in names else None
-    decimal_commas = columns.answer is not None and has_decimal_commas(rows, columns.answer)
-    conversations, unanswered = [], []
+    decimal_commas = columns.answer not in (None, *LABEL_COLUMNS) and has_decimal_commas(rows, str(columns.answer))
+    conversations, unanswered, empty = [], [], list[tuple[str, str]]()
     for place, row in enumerate(rows):
         chat = chats.pop(place, None)
         if chat is None and (columns.answer is None or is_chat(row, columns.prompt[0], columns.answer)):
             chat = reader.read(row)
         try:
+            if column := _empty_column(row, chat, columns):
+                empty.append((row.where, column))
+                continue
             conversation = _conversation(row, chat, columns, reader, decimal_commas)
             if settings.system is not None:
                 _replace_system(conversation, cell(row, system_column) if system_column else None, reader)
@@ -82,12 +87,32 @@ def _read_file(
             unanswered += [row.where] * (conversation.messages[-1].role != "tool" or not conversation.turns)
         if conversation.turns:
             conversations.append(conversation)
+    if len(empty) > _MOST_EMPTY * len(rows):
+        raise InputError(
+            f"{empty[0][0]}: its {empty[0][1]} is empty. {len(empty):,} of {len(rows):,} rows lack a cell."
+        )
     if not conversations:
         raise InputError(f"{file} holds no answers. If they are in a column of their own, add --set answer=COLUMN.")
+    for column in dict.fromkeys(column for _, column in empty):
+        warn_of([where for where, own in empty if own == column], f"its {column} is empty, so it makes no task")
+    if columns.answer not in (None, "answers"):
+        warn_of(
+            [one.where for one in conversations if one.also_right],
+            f"its {columns.answer} is a list, so any one item is right, and the first is learned. To demand the whole "
+            "list, rename the column to output",
+        )
     warn_of(unanswered, "its answer is missing, refused or cut off, so it makes no task")
     if columns.answer and any(one.messages[-1].text.casefold() == columns.answer for one in conversations):
         warn_of([str(file)], f"its first line is taken for a header, but {columns.answer!r} is also an answer")
     return columns, conversations
+
+
+def _empty_column(row: Row, chat: Chat | None, columns: Columns) -> str | None:
+    """Name the prompt or the answer, if a row must have it and does not."""
+    if chat is None and is_blank(columns.prompt_of(row)):
+        return " and ".join(columns.prompt)
+    is_required = columns.answer not in (None, *OPTIONAL_ANSWERS)
+    return columns.answer if is_required and is_blank(cell(row, str(columns.answer))) else None
 
 
 def _conversation(
@@ -111,8 +136,6 @@ def _conversation(
 
 def _prompt(row: Row, columns: Columns, reader: ChatReader) -> tuple[Message, ...]:
     asked = columns.prompt_of(row)
-    if is_blank(asked):
-        raise InputError(f"its {' and '.join(columns.prompt)} is empty.")
     whole = in_context(row, "prompt", str(asked) if isinstance(asked, int | float) else asked)
     if not isinstance(whole, list) or not all(isinstance(item, dict) and "role" in item for item in whole):
         whole = [{"role": "user", "content": _as_text(whole)}]
@@ -124,8 +147,6 @@ def _prompt(row: Row, columns: Columns, reader: ChatReader) -> tuple[Message, ..
 def _answers(row: Row, column: str, decimal_commas: bool) -> list[str]:
     """Return a row's right answers as text. Only in a column named for answers is a list a choice among them."""
     value = accepted_answers(cell(row, column)) if column == "answers" else cell(row, column)
-    if is_blank(value) and column not in OPTIONAL_ANSWERS:
-        raise InputError(f"its {column} is empty.")
     is_one_of = isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)
     listed = value if is_one_of and column in ("answer", *OPTIONAL_ANSWERS) else [value]
     texts = (_as_text(item) for item in listed if not is_blank(item))

@@ -134,7 +134,10 @@ class Json(Compared):
 
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
     partial: bool = False
-    """Pay for the share of an object's keys that are right, where an extra key counts as a wrong one."""
+    """Pay for the share of an object's keys that are right, where an extra key counts as a wrong one.
+
+    A null counts as no key, so that a mostly empty object earns nothing for its gaps.
+    """
 
     @field_validator("json_schema")
     @classmethod
@@ -153,6 +156,8 @@ class Json(Compared):
             raise InputError(f"Task {task.id!r}: its {self.field} is not JSON.")
         if given is NOT_JSON:
             return self._part(0, "The reply is not JSON.", _written(right))
+        if self.partial and isinstance(right, Mapping) and isinstance(given, Mapping):
+            right, given = ({key: item for key, item in own.items() if item is not None} for own in (right, given))
         confused = None if same_json(right, given) else _first_difference(right, given)
         why = f"It has {confused[1]} in place of {confused[0]}." if confused else "The reply is the expected JSON."
         if self.partial and right and isinstance(right, Mapping) and isinstance(given, Mapping):

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -60,6 +61,68 @@ def test_settings_name_the_columns_and_a_guess_shows_no_column_that_may_give_the
     assert start(envhub.make(file), "T7").messages[-1].text == "Title: T7\nText: B7"
     env = envhub.make(file, prompt="{text} ({title})", answer="kind", system="Pick: {labels}")
     assert [one.text for one in start(env, "T7").messages] == ["Pick: billing\ndelivery\nreturns", "B7 (T7)"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "shown", "answer"),
+    [
+        ("question sentence label", "question sentence", "label"),
+        ("goal sol1 sol2 label", "goal sol1 sol2", "label"),
+        ("id utt annot_utt intent", "utt", "intent"),
+        ("text class_index source", "text", "class_index"),
+        ("class_index title description", "title description", "class_index"),
+        ("ner_tags tokens", "tokens", "ner_tags"),
+    ],
+)
+def test_the_columns_of_well_known_tables_are_told_apart(columns, shown, answer, tmp_path):
+    rows = [{name: n % 3 if name == answer else f"<{name}> {n}" for name in columns.split()} for n in range(30)]
+    task = envhub.make(table(tmp_path / "a.csv", rows)).tasks()[0]
+    assert re.findall("<(.*?)>", task.prompt) == shown.split() and task.answer in "012"
+
+
+@pytest.mark.parametrize("column", ["text", "category"])
+def test_a_few_empty_cells_cost_only_their_rows_and_many_are_refused(column, tmp_path, caplog):
+    def emptied(rows):
+        return table(tmp_path / f"{rows}.csv", [*(row | {column: " "} for row in TICKETS[:rows]), *TICKETS[rows:]])
+
+    assert len(envhub.make(emptied(2)).tasks()) == 58
+    assert f"line 2: its {column} is empty, so it makes no task. So it is with 1 more" in caplog.text
+    with pytest.raises(envhub.InputError, match=f"line 2: its {column} is empty. 7 of 60 rows"):
+        envhub.make(emptied(7))
+
+
+def test_a_list_of_answers_and_a_test_with_hidden_labels_are_pointed_out(tmp_path, caplog):
+    envhub.make(lines(tmp_path / "a.jsonl", [{"question": f"Q{n}", "answer": [f"a{n}", "b"]} for n in range(30)]))
+    assert "line 1: its answer is a list, so any one item is right" in caplog.text
+    hidden = table(tmp_path / "test.csv", [row | {"category": -1} for row in TICKETS[50:]])
+    envhub.make(table(tmp_path / "train.csv", TICKETS[:50]), test=str(hidden))
+    assert "test.csv, line 2: it is held out, and no row of train has its label. So it is with 9 more" in caplog.text
+
+
+def test_labels_with_commas_are_no_decimals(tmp_path):
+    rows = [{"text": f"Case {n}?", "labels": ("0,10", "1,16", "2")[n % 3]} for n in range(30)]
+    assert start(envhub.make(table(tmp_path / "a.tsv", rows)), "Case 0?").choices == ("0,10", "1,16", "2")
+
+
+def test_nulls_in_an_object_earn_nothing_and_cost_nothing(tmp_path):
+    gaps = dict.fromkeys("cdefghij")
+    env = envhub.make(questions(tmp_path, lambda n: json.dumps({"a": n, "b": "x", **gaps})))
+    replies = {"a": 5, "b": "x"}, {"a": 5, "b": "x", **gaps}, {"a": 5, **gaps}, gaps
+    assert [score(env, "Case 5?", json.dumps(reply)) for reply in replies] == [(1, 1), (1, 1), (0.5, 0), (0, 0)]
+
+
+def test_long_answers_that_quote_their_question_need_no_judge(tmp_path):
+    rows = [
+        {"text": f"So, {span}. Which?", "answer": span} for span in (f"we sold {n} of the red ones" for n in range(30))
+    ]
+    assert score(envhub.make(table(tmp_path / "a.csv", rows)), "sold 5 ", "we sold 5 of the red ones") == (1, 1)
+
+
+def test_an_empty_list_of_calls_asks_for_any_reply_in_words(tmp_path):
+    call = json.dumps([{"name": "search", "arguments": {}}])
+    rows = [{"query": f"Case {n}?", "answers": call if n % 2 else "[]", "tools": TOOLS} for n in range(30)]
+    env = envhub.make(lines(tmp_path / "a.jsonl", rows))
+    assert [score(env, "Case 4?", reply) for reply in ("I cannot.", calling("search", "x"))] == [(1, 1), (0, 0)]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ class WarmStart:
             self._obstacle = "A training server cannot imitate."
         if checkpoints_in(self._saved.run_folder) and not run.warm_start_step:
             for name in IMITATION_SETTINGS:
-                if (then := run.settings.earlier.get(name)) not in (None, getattr(run.config, name)):
+                then = run.settings.earlier.get(name, TrainConfig.model_fields[name].default)
+                if then != getattr(run.config, name):
                     raise InputError(
                         f"The warm start is under way with {name} = {then}. Keep that, or start a new run."
                     )
