@@ -46,15 +46,15 @@ class OrderDesk(envhub.ToolEnv):
     recommended: ClassVar[dict[str, Any]] = {
         "env": {"expert_notes": True},
         "warm_start": True,
-        "sft": {"tasks": 400, "batch_size": 4, "learning_rate": 2e-3, "optimizer": "muon"},
+        "sft": {"tasks": 260, "batch_size": 4, "learning_rate": 2e-3, "optimizer": "muon"},
         "warm_started": {"compact": True},
-        "steps": 14,
+        "steps": 6,
         "group_size": 4,
         "spare_groups": 0,
         "max_tokens": 96,
         "learning_rate": 1e-4,
         "entropy_floor": 0,
-        "eval_tasks": 24,
+        "eval_tasks": 16,
     }
 
     def __init__(self, **settings: Any) -> None:
