@@ -53,7 +53,7 @@ def _orthogonal(matrices: Tensor) -> Tensor:
     if matrices.size(-2) > matrices.size(-1):
         return _orthogonal(matrices.mT).mT
     linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
-    matrices = torch.nn.functional.normalize(matrices, dim=(-2, -1))
+    matrices = torch.nn.functional.normalize(matrices.flatten(-2), dim=-1).view_as(matrices)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = matrices @ matrices.mT
         matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), matrices, beta=linear)
