@@ -111,9 +111,24 @@ def test_a_policy_that_collapses_is_reported(quick, tmp_path):
 
 
 def test_a_stall_needs_three_idle_steps_and_twelve_idle_groups():
-    idle, busy = ({"groups": 4, "trained_groups": trained, "entropy": 0.01} for trained in (0, 1))
-    assert diagnose_stall([busy, idle, idle, idle])
-    assert not any(map(diagnose_stall, [[], [idle, idle], [idle, idle, idle, busy], [idle | {"groups": 2}] * 5]))
+    idle, busy = ({"groups": 4, "trained_groups": trained, "entropy": 0.01, "reward": 0} for trained in (0, 1))
+    assert diagnose_stall([busy, idle, idle, idle], (0, 1))
+    for history in [], [idle, idle], [idle, idle, idle, busy], [idle | {"groups": 2}] * 5:
+        assert diagnose_stall(history, (0, 1)) is None
+
+
+@pytest.mark.parametrize(
+    ("reward", "bounds", "cause"),
+    [
+        (0.96, (0, 1), "nearly all solved"),
+        (0.85, (-1, 1), "nearly all solved"),
+        (0.85, (0, 1), "collapsed"),
+        (5, (0, 1), "collapsed"),
+        (5, (0, float("inf")), "collapsed"),
+    ],
+)
+def test_a_stall_at_the_top_of_the_range_is_not_called_a_collapse(reward, bounds, cause):
+    assert cause in diagnose_stall([{"groups": 4, "trained_groups": 0, "entropy": 0, "reward": reward}] * 3, bounds)
 
 
 def test_a_sampler_with_stale_weights_stops_the_run_before_it_learns_from_them(quick, monkeypatch):

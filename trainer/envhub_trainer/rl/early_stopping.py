@@ -18,6 +18,7 @@ _STALL_STEPS, _STALL_GROUPS = 3, 12
 _HOPELESS_GROUPS = 32
 _MANY_CUT = 0.25
 _LOW_ENTROPY, _ENTROPY_FALL = 0.15, 4
+_SOLVED_SHARE = 0.9
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +26,17 @@ log = logging.getLogger(__name__)
 class EarlyStopping:
     """Only steps since the run last started count towards a stop, so a run that resumes gets a new chance."""
 
-    def __init__(self, config: TrainConfig, history: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, config: TrainConfig, env: Environment, history: Sequence[Mapping[str, Any]]) -> None:
         """`history` is the run's own list, which grows."""
         self._config, self._history = config, history
+        self._bounds = env.min_reward, env.max_reward
         self._errors: deque[tuple[int, int]] = deque(maxlen=_ERROR_WINDOW)
         self._idle = self._skipped = self._unranked = 0
         self._warned: set[str] = set()
 
     def check(self, groups: Sequence[RolloutGroup]) -> None:
         """Raise if the step that has just been saved, on these groups, should be the last."""
-        metrics, stall = self._history[-1], diagnose_stall(self._history)
+        metrics, stall = self._history[-1], diagnose_stall(self._history, self._bounds)
         errors = (trajectory.error for group in groups for trajectory in group.trajectories if trajectory.error)
         self._check_errors(metrics, next(errors, None))
         self._check_judge(sum((group.judge_report for group in groups), JudgeReport()))
@@ -86,7 +88,7 @@ def diagnose_run(
     config: TrainConfig, env: Environment, history: Sequence[Mapping[str, Any]], imitated: bool
 ) -> str | None:
     """Say why a finished run's steps of RL stalled, and if none had a signal, what would help."""
-    stall = diagnose_stall(history)
+    stall = diagnose_stall(history, (env.min_reward, env.max_reward))
     if not history or any(metrics["trained_groups"] for metrics in history):
         return stall
     if imitated:
@@ -107,7 +109,7 @@ def diagnose_run(
     return " ".join(advice) or None
 
 
-def diagnose_stall(history: Sequence[Mapping[str, Any]]) -> str | None:
+def diagnose_stall(history: Sequence[Mapping[str, Any]], bounds: tuple[float, float]) -> str | None:
     """Say why the latest steps had nothing to learn from. None if they had."""
     idle: list[Mapping[str, Any]] = []
     for metrics in reversed(history):
@@ -121,6 +123,12 @@ def diagnose_stall(history: Sequence[Mapping[str, Any]]) -> str | None:
         return None
     entropy = sum(metrics["entropy"] for metrics in idle) / len(idle)
     fact = f"each of the last {groups} groups had equal rewards, so nothing is being learned"
+    (least, most), reward = bounds, sum(metrics["reward"] for metrics in idle) / len(idle)
+    if least + _SOLVED_SHARE * (most - least) <= reward <= most:
+        return (
+            f"The training tasks are nearly all solved, with a reward of {reward:.2f}: {fact}. To go further, use "
+            "new or harder tasks."
+        )
     at_first = history[0]["entropy"]
     if entropy < max(_LOW_ENTROPY, at_first / _ENTROPY_FALL):
         return (

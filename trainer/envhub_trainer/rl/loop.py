@@ -86,7 +86,7 @@ def grpo_loop(
 ) -> None:
     credit = find_credit(run.config)
     entropy_floor = EntropyFloor(run.config, run.rl_history, explores=teacher.weight < 1)
-    early_stopping = EarlyStopping(run.config, run.rl_history)
+    early_stopping = EarlyStopping(run.config, run.env, run.rl_history)
     for step in run.remaining_steps():
         groups = rollouts.take(step)  # Draw tasks, play them, score them.
         data = [datum for group in groups if group.rollouts for datum in credit(group.rollouts)]
