@@ -9,6 +9,7 @@ import torch
 import envhub
 import tiny
 from envhub_trainer.model.layout import NodeCache
+from envhub_trainer.sampling import local as local_sampling
 from envhub_trainer.sampling.local import LocalSampler
 from envhub_trainer.sampling.sampler import Request
 
@@ -45,6 +46,18 @@ def test_a_shared_prefix_is_computed_once_and_the_cache_lasts_across_turns():
         assert local.decoder.computed == 40 + 8 * 3
         together(local, [Request((*one.prompt, *one.sampled, 1, 2), 1, 1.0, 0) for one in first])
         assert local.decoder.computed == 40 + 8 * 3 + 8 * 3
+
+
+@pytest.mark.parametrize(
+    ("token_kib", "host_gib", "tokens"), [(32, 24, 32_768), (256, 24, 8192), (256, 9, 6144), (256, 3, 4096)]
+)
+def test_a_larger_model_gets_a_larger_cache_where_the_memory_allows(monkeypatch, token_kib, host_gib, tokens):
+    monkeypatch.setattr(local_sampling, "_token_bytes", lambda network: token_kib << 10)
+    monkeypatch.setattr(local_sampling, "host_memory", lambda: (0, host_gib << 30))
+    with sampler(tiny.network()) as local:
+        assert local.decoder.admit("first", PROMPT, tokens - len(PROMPT) - 1)
+        assert local.decoder.admit("fits", PROMPT, 1)
+        assert not local.decoder.admit("too many", PROMPT, 1)
 
 
 def test_live_requests_share_forward_passes():

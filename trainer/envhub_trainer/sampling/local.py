@@ -13,7 +13,7 @@ import torch
 from envhub.errors import EnvhubError, InfrastructureError
 from envhub.sdk.trajectory import Tokens
 from envhub_trainer.hardware.cpu import stop_openmp_threads
-from envhub_trainer.hardware.devices import free_memory, is_out_of_memory
+from envhub_trainer.hardware.devices import free_memory, host_memory, is_out_of_memory
 from envhub_trainer.hardware.memory import cached_numbers
 from envhub_trainer.model.network import Network
 from envhub_trainer.model.precision import is_mixed
@@ -27,6 +27,8 @@ _MOST_JOBS = 256
 _QUIET_SECONDS = 0.004
 _POLL_SECONDS = 0.1
 _CACHE_BYTES = 1 << 30
+_ENOUGH_TOKENS, _SHARE_OF_HOST = 8192, 1 / 6
+"""A larger model's cache grows towards this many tokens, or it would decode only a few replies at once."""
 
 
 class LocalSampler:
@@ -187,5 +189,8 @@ def _token_bytes(network: Network) -> int:
 
 
 def _tokens_that_fit(network: Network) -> int:
-    free = free_memory(network.device)
-    return (free // 4 if free else _CACHE_BYTES) // _token_bytes(network)
+    each = _token_bytes(network)
+    if free := free_memory(network.device):
+        return free // 4 // each
+    _, total = host_memory()  # Not what is free now, which would change a run's batches from one day to the next.
+    return max(_CACHE_BYTES // each, min(_ENOUGH_TOKENS, int(total * _SHARE_OF_HOST) // each))
