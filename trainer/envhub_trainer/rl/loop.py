@@ -84,6 +84,7 @@ def _train(env: Sources, given: dict[str, Any], progress: bool, group: "ProcessG
 def grpo_loop(
     run: Run[TrainConfig], backend: Backend, rollouts: RolloutBuffer, teacher: Teacher, until: Callable[[], bool]
 ) -> None:
+    assert run.env
     credit = find_credit(run.config)
     entropy_floor = EntropyFloor(run.config, run.rl_history, explores=teacher.weight < 1)
     early_stopping = EarlyStopping(run.config, run.env, run.rl_history)
