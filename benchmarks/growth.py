@@ -17,6 +17,7 @@ import envhub
 from envhub_trainer import TrainConfig
 from envhub_trainer.rl.loop import grpo_loop
 from envhub_trainer.rl.rollouts import RolloutBuffer
+from envhub_trainer.rl.teachers.teacher import Teacher
 from envhub_trainer.run.run import open_run
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -51,7 +52,7 @@ def step_seconds(model: str, turns: int) -> float:
         run.evaluate_if_due = lambda: None
         with closing(RolloutBuffer(run, run.env)) as rollouts:
             started = time.process_time()
-            grpo_loop(run, backend, rollouts)
+            grpo_loop(run, backend, rollouts, Teacher(), until=lambda: False)
             assert run.history[0]["trained_groups"]
             return time.process_time() - started
 
