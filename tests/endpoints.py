@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,7 +33,9 @@ def serve(answer):
     class Server(ThreadingHTTPServer):
         request_queue_size = 512
 
-        def handle_error(self, *arguments): ...
+        def handle_error(self, *arguments):
+            if not isinstance(sys.exception(), ConnectionError):  # A client may hang up. Anything else is shown.
+                super().handle_error(*arguments)
 
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

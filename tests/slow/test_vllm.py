@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from envhub.store.database import Store
 from envhub.store.episodes import read_episodes
 from envhub.store.runs import RunLog
 from envhub_trainer import train
+from envhub_trainer.backends.checkpoints import ADAPTER_FILES
 from envhub_trainer.sampling.vllm.client import VllmClient
 from toy_envs import Vowels
 
@@ -55,7 +57,8 @@ def test_a_wrong_adapter_stops_the_run(small_vllm_url, tmp_path, fault, cause):
     def swapped(folder):
         if fault == "stale":
             return folder.replace("step-00000002", "step-00000001")
-        file = shutil.copytree(folder, tmp_path / "wrong") / "adapter_model.safetensors"
+        # The checkpoint's mark as unflushed may go at any moment, so only the adapter is copied.
+        *_, file = (Path(shutil.copy(Path(folder, name), tmp_path)) for name in ADAPTER_FILES)
         change = {"other": torch.neg, "inert": torch.zeros_like}[fault]
         save_file({name: change(one) if "lora_B" in name else one for name, one in load_file(file).items()}, file)
         return str(file.parent)
