@@ -2,10 +2,13 @@
 
     python benchmarks/gpu.py [--dtype bfloat16] [--peak-tflops 989]
     python benchmarks/gpu.py --shape small --device cpu
+    python benchmarks/gpu.py --save FOLDER     # only write the model, for versus_trl.py --model FOLDER
 
 It runs the checks of `envhub doctor --test`, and then times a forward and backward pass over token trees against the
-same rows, batched flat, with flash attention. Both sides have one model, LoRA and token budget, and recompute each
-layer in the backward pass. It prints JSON, and exits with 1 if a check fails.
+same rows, batched flat, with flash attention on transformers' layers. Both sides have one model, LoRA and token budget,
+and recompute each layer in the backward pass. `plain_layers_seconds` is a tree on transformers' layers, which shows
+what the tree alone gains. `spare_memory_seconds` recomputes only what does not fit, as a run with no vLLM does.
+It prints JSON, and exits with 1 if a check fails.
 """
 
 import argparse
@@ -23,7 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from envhub_trainer.config import LossConfig
-from envhub_trainer.hardware.devices import pick_device, pick_dtype
+from envhub_trainer.hardware.devices import SMALLEST_MODEL, free_unused_memory, pick_device, pick_dtype, weight_dtype
 from envhub_trainer.learning.batch import inputs
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.learner import Learner
@@ -91,10 +94,10 @@ def timed(work, repeats):
     return statistics.median(seconds), result
 
 
-def measured_peak(network):
+def measured_peak(device, precision):
     """Return the FLOP/s of large square products."""
-    size, count, dtype = (8192, 20, network.dtype) if network.device.type == "cuda" else (512, 2, torch.float32)
-    matrix = torch.randn(size, size, device=network.device, dtype=dtype)
+    size, count, dtype = (8192, 20, weight_dtype(precision)) if device.type == "cuda" else (512, 2, "float32")
+    matrix = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
 
     def multiply():
         for _ in range(count):
@@ -116,23 +119,47 @@ def useful_flops(config, calls):
     return config.num_hidden_layers * (4 * weights * len(tree) + 12 * queries * pairs) + 4 * head
 
 
-def compare(network, calls, repeats, peak):
-    tree_seconds, tree_loss = timed(partial(tree_pass, Learner(network, TOKEN_BUDGET), calls), repeats)
+def compare(model, calls, repeats, peak):
+    """`model` makes a fresh one that runs flat rows."""
+
+    def on_trees(fuse=True, unless_room=False):
+        network = Network(model(), fuse=fuse)
+        network.checkpoint_activations(unless_room)
+        return network, *timed(partial(tree_pass, Learner(network, TOKEN_BUDGET), calls), repeats)
+
+    spare_memory_seconds = on_trees(unless_room=True)[1]
+    free_unused_memory()
+    if on_gpu := torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    tree_seconds, tree_loss = on_trees()[1:]
+    most_gib = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
+    network, plain_layers_seconds, _ = on_trees(fuse=False)
     has_flash = attention_name(network) == "flash"
+    transformers.AttentionInterface.register(FLAT, partial(flat_attention, network.dtype))
     network.base.set_attn_implementation(FLAT)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if has_flash else nullcontext():
         flat_seconds, flat_loss = timed(partial(flat_pass, network, calls), repeats)
-    network.base.set_attn_implementation(network.attention.name)
     return {
         "flat_attention": "flash" if has_flash else "torch's choice",
         "flat_tokens": sum(len(inputs(call)) for call in calls),
         "tree_seconds": tree_seconds,
         "flat_seconds": flat_seconds,
+        "plain_layers_seconds": plain_layers_seconds,
+        "spare_memory_seconds": spare_memory_seconds,
         "speedup": flat_seconds / tree_seconds,
         "share_of_peak": useful_flops(network.config, calls) / tree_seconds / peak,
+        "most_gib": most_gib,
         "tree_loss": tree_loss,
         "flat_loss": flat_loss,
     }
+
+
+def save(shape, device, folder):
+    """Write a random model with SmolLM2's tokenizer. The ids past that one's end decode to nothing."""
+    with device:
+        config = transformers.AutoConfig.for_model("qwen3", **shape)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMALLEST_MODEL).save_pretrained(folder)
 
 
 def main(arguments=None):
@@ -142,26 +169,28 @@ def main(arguments=None):
     parser.add_argument("--dtype", choices=["auto", "float32", "mixed", "float16", "bfloat16"], default="auto")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peak-tflops", type=float, help="The card's rated peak. By default, it is measured.")
+    parser.add_argument("--save", metavar="FOLDER", help="Only write the random model there.")
     options = parser.parse_args(arguments)
     device = pick_device(options.device)
     if device.type != "cuda" and options.shape != "small":
         parser.error("This shape needs a CUDA GPU. Elsewhere, give --shape small.")
     dtype, (shape, *workloads) = pick_dtype(options.dtype, device), SHAPES[options.shape]
+    if options.save:
+        return save(shape, device, options.save)
 
     checked = check_precision(device, dtype, shape, workloads[0])
     report = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
     report |= {"torch": torch.__version__, "transformers": transformers.__version__, "shape": options.shape}
     report |= asdict(checked)
     if checked.step_seconds is not None and checked.attention != "flat":
-        network = Network(random_network(shape, device, dtype).model, fuse=False)
-        network.checkpoint_activations()
-        transformers.AttentionInterface.register(FLAT, partial(flat_attention, network.dtype))
-        peak = options.peak_tflops * 1e12 if options.peak_tflops else measured_peak(network)
+
+        def model():
+            return random_network(shape, device, dtype).model
+
+        peak = options.peak_tflops * 1e12 if options.peak_tflops else measured_peak(device, dtype)
         report |= {"peak_tflops": peak / 1e12, "peak_is": "given" if options.peak_tflops else "measured"}
         for (name, goal), workload in zip(GOALS.items(), workloads, strict=True):
-            report[name] = compare(network, workload.calls(shape["vocab_size"]), options.repeats, peak) | {"goal": goal}
-    if device.type == "cuda":
-        report["most_gib"] = torch.cuda.max_memory_allocated(device) / 2**30
+            report[name] = compare(model, workload.calls(shape["vocab_size"]), options.repeats, peak) | {"goal": goal}
     print(json.dumps(report, indent=2))
     return 1 if checked.problems else 0
 

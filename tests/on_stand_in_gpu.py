@@ -59,7 +59,7 @@ def main():
         report["self_test"] = {dtype: asdict(check_precision(DEVICE, dtype)) for dtype in precisions(DEVICE)}
         network = Network(random_network(SMALL, DEVICE, "mixed").model)
         network.checkpoint_activations()
-        report["attention"] = attention_name(network)
+        report["attention"], report["engine"] = attention_name(network), type(network.engine).__name__
         report["learning"] = [learning(network, FEW), learning(network, MANY)]
         report["decoding"] = [decoding(network, FEW), decoding(network, MANY)]
         batch._LOGITS_AT_ONCE = 8 * SMALL["vocab_size"]

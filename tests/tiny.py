@@ -104,7 +104,7 @@ def perturb(built, size, seed=1):
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in built.parameters().values():
-            parameter += size * torch.randn(parameter.shape, generator=generator)
+            parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
 
 
 def plain_logprobs(built, prompt, sampled, temperature=1.0):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import envhub
 import families
+from envhub_trainer.hardware.devices import pick_device
 from envhub_trainer.hardware.memory import Shape
 from envhub_trainer.model.loading import load, skeleton, with_adapter
 from stored_runs import recorded
@@ -34,7 +35,7 @@ def layers(weights):
     return {re.sub(r"^.*layers\.\d+\.|\.lora_[AB]\.weight$", "", name) for name in weights}
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("mixed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("mixed", marks=[pytest.mark.slow, pytest.mark.gpu])])
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_step_moves_every_layer_of_the_language_model_and_no_other(quick, tmp_path, family, dtype, caplog):
     model = families.save(family, tmp_path / "model")
@@ -44,7 +45,7 @@ def test_a_step_moves_every_layer_of_the_language_model_and_no_other(quick, tmp_
     assert not [name for name in weights if re.search(r"vision|visual|projector|\.experts|router|\.gate\.", name)]
     assert result.logprob_gap < (1e-3 if dtype == "float32" else 1) and "one reply at a time" not in caplog.text
 
-    saved = with_adapter(load(model, CPU, dtype, {})[0], result.adapter)
+    saved = with_adapter(load(model, pick_device("auto"), dtype, {})[0], result.adapter)
     tokens = recorded(result.run, 1, "held-out")[1][0].trajectory.calls[0].tokens
     assert len([name for name, _ in saved.model.named_parameters() if "lora_" in name]) == len(weights)
     again = saved.logprobs(tokens.prompt + tokens.sampled)[-len(tokens.sampled) :]

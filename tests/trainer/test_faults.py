@@ -265,16 +265,22 @@ def test_the_best_checkpoint_by_val_is_kept_and_test_never_picks_one(quick, spli
                 find_checkpoint(store, "run:peaked@best")
 
 
+@pytest.mark.gpu
 def test_a_loss_that_draws_numbers_resumes_with_the_same_ones(quick):
+    draws = []
+
     def noisy(batch):
-        return -batch.logprobs * (batch.advantages + torch.randn(len(batch.logprobs)))
+        draws.append(torch.rand((), device=batch.logprobs.device))
+        return -batch.logprobs * (batch.advantages + draws[-1])
 
     torch.manual_seed(0)
-    unbroken = quick(steps=2, loss=noisy)
+    quick(steps=2, loss=noisy)
+    unbroken, draws[:] = list(draws), []
     torch.manual_seed(0)
     quick(steps=1, loss=noisy, run="broken")
     torch.manual_seed(1)
-    assert torch.equal(weights(quick(steps=2, loss=noisy, run="broken", resume=True)), weights(unbroken))
+    quick(steps=2, loss=noisy, run="broken", resume=True)
+    assert draws == unbroken and len(set(map(float, draws))) > 1
 
 
 def test_resuming_with_another_model_or_environment_version_names_the_difference(quick, cli, tiny_model, tmp_path):

@@ -174,9 +174,9 @@ class TestOnAStandInGpu:
         assert len(result["problems"]) == 1 and "_flash_attention_forward" in result["problems"][0]
 
     def test_a_pass_keeps_to_its_budget_however_large_the_tree(self, report):
-        assert report["attention"] == "flash"
+        assert (report["attention"], report["engine"]) == ("flash", "CudaEngine")
         for counts in report["learning"]:
-            assert counts["passes"] == 1 and counts["flash"] == [6, 3] and counts["launches"] < 1000
+            assert counts["passes"] == 1 and counts["flash"] == [6, 3] and counts["launches"] < 850
 
     def test_the_host_waits_only_for_a_batchs_final_figures_however_many_passes_it_takes(self, report):
         assert report["in_pieces"]["passes"] == 3
@@ -184,4 +184,4 @@ class TestOnAStandInGpu:
 
     def test_a_step_of_decoding_keeps_to_its_budget_however_many_replies_it_has(self, report):
         for counts in report["decoding"]:
-            assert counts["flash"] == [3, 0] and counts["waits"] == 0 and counts["launches"] < 260
+            assert counts["flash"] == [2, 0] and counts["waits"] == 0 and counts["launches"] < 190

@@ -66,6 +66,7 @@ def test_a_dry_run_resolves_the_settings_and_starts_nothing(cli, tiny_model, hom
 
 def test_the_doctor_says_what_train_would_do_and_what_is_wrong(cli, tiny_model, monkeypatch):
     monkeypatch.setattr("envhub_trainer.hardware.devices.SMALLEST_MODEL", tiny_model)
+    monkeypatch.setenv("PATH", "")  # With nvidia-smi on it, the GPU that these tests hide would be a problem.
     code, out, _ = cli("doctor")
     assert code == 0 and tiny_model in out and torch.__version__.partition("+")[0] in out
     monkeypatch.setenv("ENVHUB_VLLM_COMMAND", "/no/such/venv")
@@ -110,6 +111,7 @@ def test_a_32000_token_tree_builds_and_keeps_no_dense_mask():
     assert len(tree) == 32_000 and largest[0] <= 256 * 32_000 and held + sum(kept.values()) < 32_000**2 / 10
 
 
+@pytest.mark.gpu
 def test_a_4_bit_base_trains_and_resumes(quick, tmp_path):
     tiny.model("llama", hidden_size=64, intermediate_size=128, head_dim=32).save_pretrained(tmp_path)
     tiny.tokenizer("smollm2").save_pretrained(tmp_path)

@@ -135,6 +135,7 @@ def _check(result: PrecisionReport, flat: Network, workload: Workload) -> None:
     if network.device.type != "cpu":
         network.checkpoint_activations()
     result.attention = attention_name(network)
+    network.prepare_decoding()
     for fallback in network.fallbacks:
         (result.problems if fallback.is_fault or not network.takes_trees else result.notes).append(fallback.text)
 

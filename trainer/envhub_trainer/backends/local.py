@@ -186,12 +186,14 @@ def _load_network(config: ModelConfig, plan: Plan, targets: dict[str, Any] | Non
         keep_freed_memory()
     first = torch.device("cpu") if plan.fsdp else device
     model, renderer = load(plan.model, first, plan.dtype, config.template, bool(config.quantize))
-    fuse = config.fuse_layers and not plan.checkpoint_activations and not plan.fsdp  # Or its copy is made in vain.
+    copies_in_vain = plan.fsdp or (plan.checkpoint_activations and device.type == "cpu")
+    fuse = config.fuse_layers and not copies_in_vain
     alpha = config.lora_alpha or 2 * config.lora_rank
     network = with_lora(model, config.lora_rank, alpha, config.seed, config.tree, fuse, targets)
     network.engine.shrink_base()
     if plan.checkpoint_activations:
-        network.checkpoint_activations()
+        # A vLLM that starts again must find its memory free.
+        network.checkpoint_activations(unless_room=config.checkpoint_activations is None and plan.backend == "local")
     if plan.fsdp:
         network.shard(device, plan.processes)
     return renderer, network

@@ -103,6 +103,13 @@ def free_memory(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
+def unused_memory(device: torch.device) -> int:
+    """Count the free bytes of a CUDA device, with those that torch holds and does not use. Other devices have none."""
+    if (free := free_memory(device)) is None:
+        return 0
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def pick_model(free_bytes: int | None, dtype: str) -> str:
     gibibytes = (free_bytes or 0) / 2**30 / (2 if dtype == "float32" else 1)
     return next((model for needed, model in _MODELS_BY_MEMORY if gibibytes >= needed), SMALLEST_MODEL)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 
 _NF4_BYTES = 0.5625  # Four bits, and a float32 scale for every 64 weights.
-_LOGITS_BYTES = 5 * 4 << 24  # The slices that are kept, and one with its softmax and its gradient.
+_LOGITS_BYTES = 5 * 4 << 25  # A GPU's slices that are kept, and one with its softmax and its gradient.
 _RECURRENT = ("linear_attention", "mamba", "conv")
 
 

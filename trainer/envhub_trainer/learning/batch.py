@@ -21,6 +21,7 @@ from envhub_trainer.tokens.grammars.matching import Grammars, Mask, as_flags
 from envhub_trainer.tokens.tree import pack, rows
 
 _LOGITS_AT_ONCE = 1 << 24
+"""A GPU takes twice as many, since each slice reads the whole head."""
 _SLICES_KEPT = 2
 _FORBIDDEN = -1e20
 """The logit of a token that a grammar forbids. Entropy multiplies it by a chance of 0, so it must be finite."""
@@ -109,7 +110,7 @@ class Batch:
         output, masks = _row_for_each_mask(output, chunk.masks) if any(chunk.masks) else (output, [])
         states, row_of = output.states, output.rows
         targets = self.targets[chunk.tokens]
-        step = max(1, _LOGITS_AT_ONCE // self._network.config.vocab_size)
+        step = max(1, _LOGITS_AT_ONCE * (1 + states.is_cuda) // self._network.config.vocab_size)
         # Logits over a whole vocabulary dwarf everything else, so beyond a few slices they are recomputed, not kept.
         scores = states.new_zeros((len(targets), 3), dtype=torch.float32)
         for start in range(0, len(states), step):

@@ -141,13 +141,18 @@ class Learner:
         with (folder / _OPTIMIZER_FILE).open("wb") as file:  # Given a path, torch hides why a write failed.
             torch.save(self.adamw.state_dict(), file)
         # envhub's own seeds derive from the step. This is for a loss that draws numbers.
-        save_file({"torch": torch.get_rng_state()}, folder / _RANDOM_FILE)
+        device = self.network.device
+        on_gpu = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+        save_file({"torch": torch.get_rng_state(), **on_gpu}, folder / _RANDOM_FILE)
 
     def load(self, folder: Path) -> None:
         load_adapter(self.network, folder)
         self.adamw.load_state_dict(torch.load(folder / _OPTIMIZER_FILE, "cpu", weights_only=True))
         if (folder / _RANDOM_FILE).exists():
-            torch.set_rng_state(load_file(folder / _RANDOM_FILE)["torch"])
+            states = load_file(folder / _RANDOM_FILE)
+            torch.set_rng_state(states["torch"])
+            if "cuda" in states and self.network.device.type == "cuda":
+                torch.cuda.set_rng_state(states["cuda"], self.network.device)
 
     def _make_optimizer(self, config: OptimizerConfig) -> Optimizer:
         if isinstance(config, MuonConfig):

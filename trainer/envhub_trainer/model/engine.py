@@ -1,7 +1,7 @@
 """What runs a network's layers. An engine for particular hardware overrides this one's methods."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
@@ -13,6 +13,21 @@ from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
 
 LAST_MATRICES = ("self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def has_llama_layers(base: Any) -> bool:
+    """Tell whether a model's layers are of the one kind that the faster engines know."""
+    return bool(base.config.model_type in _LLAMA_LIKE and base.config.hidden_act == "silu")
+
+
+def lora_is_on(base: Any) -> bool:
+    return not getattr(base.base_model.layers[0].mlp.down_proj, "disable_adapters", False)
+
+
+def lora_state(base: Any, factors: Sequence[Tensor]) -> Hashable:
+    """Return a value that changes whenever the factors change in place, or are swapped, or are switched off."""
+    return lora_is_on(base), *((factor._version, factor.data_ptr()) for factor in factors)
 
 
 def last_matrices(base: Any) -> Sequence[Any]:
@@ -41,6 +56,13 @@ class Engine:
 
     def take_new_factors(self, on_head: Factors | None) -> None:
         """Learn that the layers hold another LoRA's tensors. A hook on the head's module adds `on_head`."""
+
+    def recomputing(self, unless_room: bool) -> "Engine":
+        """Return the engine to use once layers are recomputed in the backward pass. It may spare those that fit."""
+        return Engine(self._base)
+
+    def prepare_decoding(self) -> None:
+        """Set up whatever speeds a sampler's many small passes."""
 
     def shrink_base(self) -> None:
         """Free what memory it can, once nothing but this engine will run the model."""

@@ -16,7 +16,8 @@ from envhub.errors import InputError
 from envhub_trainer.hardware.cpu import limit_onednn_caches
 from envhub_trainer.hardware.threads import fit_threads
 from envhub_trainer.model.attention import BLOCKS, Implementation, Unsupported
-from envhub_trainer.model.cpu.engine import CpuEngine, can_fuse
+from envhub_trainer.model.cpu import engine as cpu
+from envhub_trainer.model.cuda import engine as cuda
 from envhub_trainer.model.cuda.attention import FLASH, require_flash
 from envhub_trainer.model.engine import Engine
 from envhub_trainer.model.guest_lora import (
@@ -75,9 +76,10 @@ class Network:
         self._back_to_own = ExitStack()
         _avoid_cudnn_attention(self.device)
         limit_onednn_caches()
-        if tree:
-            self._switch_to_trees(fuse)
+        if tree and (probe := self._switch_to_trees()):
             self._switch_to_flash(self.device)
+            if fuse:
+                self._switch_to_faster_engine(probe)
 
     @property
     def takes_trees(self) -> bool:
@@ -160,12 +162,20 @@ class Network:
             for parameter, value in own:
                 parameter.data = value
 
-    def checkpoint_activations(self) -> None:
-        """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout."""
-        self.engine = Engine(self.base)
+    def checkpoint_activations(self, unless_room: bool = False) -> None:
+        """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout.
+
+        With `unless_room`, the GPU's engine spares as many as the free memory allows.
+        """
+        self.engine = self.engine.recomputing(unless_room)
         for layer in self.base.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)
+
+    def prepare_decoding(self) -> None:
+        """Set the engine up for a sampler, before other threads use the device."""
+        if reason := why_fails(self.engine.prepare_decoding):
+            self._fall_back("decodes without CUDA graphs, and so more slowly", reason)
 
     def hidden(self, layout: Layout) -> Tensor:
         """Return the last hidden state [nodes, width] of each of the layout's nodes."""
@@ -209,31 +219,44 @@ class Network:
         return output.logits(output.states).log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
 
     @torch.no_grad()
-    def _switch_to_trees(self, fuse: bool) -> None:
-        """Use tree attention if it gives what flat rows give. The CPU's engine is tried first, and held to the same."""
-        original = self.base.config._attn_implementation
+    def _switch_to_trees(self) -> ModelProbe | None:
+        """Use tree attention if it gives what flat rows give, and then return the probe that showed it."""
+        original, probe = self.base.config._attn_implementation, None
 
         def check() -> None:
+            nonlocal probe
             _require_plain_attention(self.base)
             check_kernel(BLOCKS, ANY_LAYER, self.device, self.dtype)
             probe = ModelProbe(self.base, self.dtype)
             self._attend_with(BLOCKS)
-            fast = fuse and can_fuse(self.base)
-            reason = why_fails(partial(check_engine, CpuEngine, probe)) if fast else None
-            if reason or not fast:
-                check_engine(Engine, probe)
-            if reason:
-                self._fall_back("runs on transformers' layers, not on the CPU's faster engine", reason)
+            probe.check(self._tree_logits)
 
-        def check_engine(engine: type[Engine], probe: ModelProbe) -> None:
-            self.engine = engine(self.base)
+        if not (reason := why_fails(check)):
+            return probe
+        if self.takes_trees:
+            self.base.set_attn_implementation(original)
+        self.attention = None
+        self._fall_back("runs as flat rows, not as token trees, which gives the same result more slowly", reason)
+        return None
+
+    @torch.no_grad()
+    def _switch_to_faster_engine(self, probe: ModelProbe) -> None:
+        """Use the CPU's or the GPU's own engine, if it can run this model and passes the same probe."""
+        faster: type[Engine]
+        if self.attention is BLOCKS and cpu.can_fuse(self.base):
+            faster, whose = cpu.CpuEngine, "CPU"
+        elif self.attention is FLASH[torch.bfloat16] and cuda.can_fuse(self.base):
+            faster, whose = cuda.CudaEngine, "GPU"
+        else:
+            return
+
+        def check() -> None:
+            self.engine = faster(self.base)
             probe.check(self._tree_logits)
 
         if reason := why_fails(check):
-            if self.takes_trees:
-                self.base.set_attn_implementation(original)
-            self.attention, self.engine = None, Engine(self.base)
-            self._fall_back("runs as flat rows, not as token trees, which gives the same result more slowly", reason)
+            self.engine = Engine(self.base)
+            self._fall_back(f"runs on transformers' layers, not on the {whose}'s faster engine", reason)
 
     @torch.no_grad()
     def _switch_to_flash(self, device: torch.device) -> None:

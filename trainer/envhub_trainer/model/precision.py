@@ -47,13 +47,14 @@ def product_dtype(model: Any) -> torch.dtype:
 def half_product(inputs: Tensor, weight: Tensor) -> Tensor:
     """Multiply float32 `inputs` [rows, n] by a 16-bit `weight` [n, m] in 16 bits, and return float32."""
     if weight.dtype != torch.float16:
-        return _product(inputs.to(weight.dtype), weight)
+        return float32_product(inputs.to(weight.dtype), weight)
     # Gradients would underflow float16's narrow range, and some activations overflow it. So each row is scaled.
     scale = inputs.abs().amax(-1, keepdim=True).clamp_(min=1e-30).div_(_FLOAT16_PEAK)
-    return _product((inputs / scale).half(), weight).mul_(scale)
+    return float32_product((inputs / scale).half(), weight).mul_(scale)
 
 
-def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+def float32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Multiply two 16-bit matrices. Only on CUDA is the result not rounded to 16 bits on its way."""
     if inputs.is_cuda:
         return torch.mm(inputs, weight, out_dtype=torch.float32)  # type: ignore[call-overload, no-any-return, unused-ignore]
     if inputs.is_cpu and not cpu_multiplies(weight.dtype):  # The same rounding, several times as fast as torch's own.

@@ -35,6 +35,7 @@ class LocalSampler:
     """One thread decodes every live request together. Requests join and leave between tokens."""
 
     def __init__(self, network: Network, decode: Decode, cache_tokens: int | None = None) -> None:
+        network.prepare_decoding()
         self.max_context = network.max_context
         self.gap_limit = FLOAT32_GAP if network.dtype == torch.float32 else HALF_PRECISION_GAP
         self._network, self._decode = network, decode

@@ -13,12 +13,11 @@ from envhub_trainer.model.cpu.attention import TreeAttention
 from envhub_trainer.model.cpu.head import Head
 from envhub_trainer.model.cpu.layer import Layer, Rotation
 from envhub_trainer.model.cpu.projection import MergedProjection, MixedProjection, UnmergedProjection
-from envhub_trainer.model.engine import Engine
+from envhub_trainer.model.engine import Engine, has_llama_layers, lora_is_on, lora_state
 from envhub_trainer.model.guest_lora import Factors
 from envhub_trainer.model.layout import Layout
 from envhub_trainer.model.precision import is_mixed, product_dtype
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _LARGEST_COPY = 2 << 30
 _ROWS_AT_ONCE = 256
 _TOKENS_THAT_REPAY_MERGING = 768
@@ -26,7 +25,7 @@ _TOKENS_THAT_REPAY_MERGING = 768
 
 def can_fuse(base: Any) -> bool:
     """Tell whether it can run a model. In float32, it needs room for a second copy of the layers."""
-    if base.config.model_type not in _FAMILIES or base.config.hidden_act != "silu":
+    if not has_llama_layers(base):
         return False
     weights = list(base.base_model.layers.parameters())
     if is_mixed(base):  # A 4-bit base is not among the floating-point types.
@@ -147,14 +146,13 @@ class CpuEngine(Engine):
         return Rotation(cos[0], sin[0])
 
     def _current_layers(self) -> list[Layer]:
-        """Have the layers follow the LoRA, whose factors change in place, or are swapped, or are switched off."""
-        is_on = not getattr(self._model.layers[0].mlp.down_proj, "disable_adapters", False)
-        weights = (is_on, *((factor._version, factor.data_ptr()) for factor in self._factors))
+        """Have the layers follow the LoRA."""
+        weights = lora_state(self._base, self._factors)
         with self._merging, torch.no_grad():
             if weights != self._merged:
                 self._merged = None
                 for projection in self._projections:
-                    projection.follow_lora(is_on)
+                    projection.follow_lora(lora_is_on(self._base))
                 self._merged = weights
         return self._layers
 

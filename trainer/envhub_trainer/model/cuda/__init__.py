@@ -1,1 +1,1 @@
-"""Tree attention for a GPU, on the flash attention kernels that come with torch."""
+"""For a GPU: tree attention on torch's flash attention kernels, and an engine that runs the layers around it."""

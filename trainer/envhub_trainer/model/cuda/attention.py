@@ -17,6 +17,7 @@ from envhub_trainer.model.layout import Layout
 
 _WIDEST_HEAD = 256
 _OLDEST_GPU = (8, 0)
+_FEW_KEYS_IN_DECODING = 16_384
 
 
 def require_flash(specs: Iterable[AttentionSpec], device: torch.device, dtype: torch.dtype) -> None:
@@ -42,7 +43,8 @@ def attend_with_flash(
 ) -> Tensor:
     """It is a `Kernel`, once given the `dtype` of its products."""
     if spec.window not in layout.plans:
-        layout.plans[spec.window] = plan_calls(layout.branches, spec.window, query.device)
+        few_keys = 0 if layout.cache is None else _FEW_KEYS_IN_DECODING
+        layout.plans[spec.window] = plan_calls(layout.branches, spec.window, query.device, few_keys)
     by_node = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     output: Tensor = _Flash.apply(*by_node, layout.plans[spec.window], spec.scale, dtype)  # type: ignore[no-untyped-call]
     return output[None]
@@ -77,10 +79,9 @@ class _Flash(torch.autograd.Function):
             peak = gradient.abs().amax().float().clamp_(min=1e-30)
             gradient = gradient / peak
         gradient = gradient.to(query.dtype)
-        # A prompt's keys get a share from every branch, which 16 bits would add up badly.
-        sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (query, key, value)]
-        for spans in context.calls:
-            shares = torch.ops.aten._flash_attention_backward(
+
+        def shares_of(spans: Spans) -> Any:
+            return torch.ops.aten._flash_attention_backward(
                 _take(gradient, spans.queries),
                 *_gather(spans, [query, key, value]),
                 _take(output, spans.queries),
@@ -89,6 +90,13 @@ class _Flash(torch.autograd.Function):
                 *random_state,
                 **_options(spans, context.scale),
             )
+
+        if peak is None and len(context.calls) == 1 and context.calls[0].keys is None:  # Nothing is shared.
+            return *shares_of(context.calls[0]), None, None, None
+        # A prompt's keys get a share from every branch, which 16 bits would add up badly.
+        sums = [tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (query, key, value)]
+        for spans in context.calls:
+            shares = shares_of(spans)
             for total, index, share in zip(sums, (spans.queries, spans.keys, spans.keys), shares, strict=True):
                 if index is None:
                     total.add_(share)

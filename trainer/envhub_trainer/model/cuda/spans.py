@@ -34,13 +34,17 @@ class Spans:
     window: int | None = None
 
 
-def plan_calls(branches: Sequence[Branch], window: int | None, device: torch.device) -> list[Spans]:
-    """Return the causal call, which has every query, and the call for shared prefixes if there are any."""
+def plan_calls(branches: Sequence[Branch], window: int | None, device: torch.device, few_keys: int = 0) -> list[Spans]:
+    """Return the causal call, which has every query, and the call for shared prefixes if there are any.
+
+    Paths that add up to `few_keys` at most are copied whole, which costs less than a second call.
+    """
     if window is not None and window >= max(len(branch.path) for branch in branches):
         window = None
     rows = [range(*ends) for ends in pairwise([0, *accumulate(branch.fresh for branch in branches)])]
     if window is None:
-        groups, first_keys = _groups(branches), [0] * len(branches)
+        groups = _groups(branches) if sum(len(branch.path) for branch in branches) > few_keys else []
+        first_keys = [0] * len(branches)
         for members, shared in groups:
             first_keys[members] = [shared] * (members.stop - members.start)
     else:  # Each query sees another part of a prefix, so none is shared.

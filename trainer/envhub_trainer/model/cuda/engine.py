@@ -1,0 +1,125 @@
+"""The GPU's engine, for `mixed`.
+
+Transformers' layers and PEFT's spend most of a pass on moving float32 tensors between small kernels, and most of a
+step of decoding on launching those.
+"""
+
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from envhub_trainer.hardware.devices import unused_memory
+from envhub_trainer.model.cuda.graphs import GraphedPass, recorder
+from envhub_trainer.model.cuda.layer import Layer, Rotation, by_input, normed
+from envhub_trainer.model.engine import Engine, has_llama_layers, lora_is_on, lora_state
+from envhub_trainer.model.guest_lora import Factors, factors_of, layers_with_lora
+from envhub_trainer.model.layout import Layout
+from envhub_trainer.model.precision import is_mixed
+
+_GRAPHED_ROWS = (16, 64, 256)
+_SHARE_FOR_ACTIVATIONS = 0.5
+"""Of the unused memory. The rest is for logits, the backward pass, and a sampler's growing cache."""
+
+
+def can_fuse(base: Any) -> bool:
+    """Tell whether it can run a model: an unquantized one, whose layers with one input all have a LoRA or lack it."""
+    if not has_llama_layers(base) or not is_mixed(base):
+        return False
+    return all(
+        len({type(module) for module in modules}) == 1 and all(one.weight.dtype == torch.bfloat16 for one in modules)
+        for layer in base.base_model.layers
+        for modules in by_input(layer)
+    )
+
+
+@dataclass
+class _Stack:
+    """The layers, for LoRAs of these shapes."""
+
+    shapes: list[torch.Size]
+    layers: list[Layer]
+    graphs: list[GraphedPass] = field(default_factory=list)
+
+
+class CudaEngine(Engine):
+    def __init__(self, base: Any) -> None:
+        super().__init__(base)
+        self._model, self._following = base.base_model, threading.Lock()
+        self._share_kept: float | None = None
+        self._takes_natural_steps = False
+        self._own: _Stack | None = None
+        self.take_new_factors(None)
+
+    def take_new_factors(self, on_head: Factors | None) -> None:
+        self._factors = [one for module in layers_with_lora(self._model).values() for one in factors_of(module)[:2]]
+        self._followed: Hashable = None
+        shapes, attend = (
+            [one.shape for one in self._factors],
+            AttentionInterface()[self._base.config._attn_implementation],
+        )
+        if self._own and self._own.shapes == shapes:
+            self._stack = self._own
+        else:
+            self._stack = _Stack(shapes, [Layer(module, attend) for module in self._model.layers])
+        self._own = self._own or self._stack
+
+    def recomputing(self, unless_room: bool) -> Engine:
+        self._share_kept = _SHARE_FOR_ACTIVATIONS * unless_room
+        return self
+
+    @torch.no_grad()
+    def prepare_decoding(self) -> None:
+        if self._stack.graphs or not (record := recorder(device := self._base.device)):
+            return
+        zeros = (torch.zeros((1, rows), dtype=torch.long, device=device) for rows in _GRAPHED_ROWS)
+        self._stack.graphs = [GraphedPass(self._current_layers(), *self._embed(ids, ids), record) for ids in zeros]
+
+    @contextmanager
+    def last_layer_only(self) -> Iterator[list[Tensor]]:
+        """A natural step learns from differences that bfloat16 would round away, so transformers' layers take over."""
+        self._takes_natural_steps = True
+        with super().last_layer_only() as inputs:
+            yield inputs
+
+    def hidden(self, layout: Layout) -> Tensor:
+        if self._takes_natural_steps:
+            return super().hidden(layout)
+        (state, rotation), layers = self._embed(layout.ids, layout.positions), self._current_layers()
+        # Only a sampler has a cache, and only one samples at a time, so no other pass is using the graphs' tensors.
+        if layout.cache is not None and (fitting := [one for one in self._stack.graphs if one.rows >= len(state)]):
+            return normed(fitting[0](state, rotation, layout), self._model.norm)
+        recomputed = self._count_recomputed(state, layers) if torch.is_grad_enabled() else 0
+        for layer in layers[:recomputed]:
+            state = checkpoint(layer, state, rotation, layout, use_reentrant=False, preserve_rng_state=False)
+        for layer in layers[recomputed:]:
+            state = layer(state, rotation, layout)
+        return normed(state, self._model.norm)
+
+    def _embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        state = self._model.embed_tokens(ids)[0]
+        return state, Rotation.of(*self._model.rotary_emb(state, positions))
+
+    def _count_recomputed(self, state: Tensor, layers: list[Layer]) -> int:
+        """The last layers are the ones to keep, since the backward pass frees them first."""
+        if self._share_kept is None:
+            return 0
+        room = self._share_kept and self._share_kept * unused_memory(state.device) - len(layers) * state.nbytes
+        return len(layers) - min(len(layers), max(0, int(room // (len(state) * layers[0].bytes_kept))))
+
+    def _current_layers(self) -> list[Layer]:
+        """Have the layers follow the LoRA."""
+        weights = lora_state(self._base, self._factors)
+        with self._following, torch.no_grad():
+            if weights != self._followed:
+                self._followed = None
+                for projection in (one for layer in self._stack.layers for one in layer.projections):
+                    projection.follow_lora(lora_is_on(self._base))
+                self._followed = weights
+        return self._stack.layers
