@@ -5,14 +5,20 @@
     python benchmarks/gpu.py --save FOLDER     # only write the model, for versus_trl.py --model FOLDER
 
 It runs the checks of `envhub doctor --test`, and then times a forward and backward pass over token trees against the
-same rows, batched flat, with flash attention on transformers' layers. Both sides have one model, LoRA and token budget,
-and recompute each layer in the backward pass. `plain_layers_seconds` is a tree on transformers' layers, which shows
-what the tree alone gains. `spare_memory_seconds` recomputes only what does not fit, as a run with no vLLM does.
+same rows, batched flat, with flash attention on transformers' layers. Both sides have one model, LoRA and token budget.
+The flat side recomputes each layer in the backward pass. The tree is timed four ways:
+
+    tree_seconds           as beside vLLM: it recomputes what would not fit in the memory that a full pass reserves
+    spare_memory_seconds   as with no vLLM: it recomputes what would not fit in the free memory
+    recomputed_seconds     it recomputes every layer
+    plain_layers_seconds   that, on transformers' layers, which shows what the tree alone gains
+
 It prints JSON, and exits with 1 if a check fails.
 """
 
 import argparse
 import json
+import math
 import statistics
 import sys
 import time
@@ -27,6 +33,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from envhub_trainer.config import LossConfig
 from envhub_trainer.hardware.devices import SMALLEST_MODEL, free_unused_memory, pick_device, pick_dtype, weight_dtype
+from envhub_trainer.hardware.memory import Shape, learner_bytes
 from envhub_trainer.learning.batch import inputs
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.learner import Learner
@@ -122,18 +129,21 @@ def useful_flops(config, calls):
 def compare(model, calls, repeats, peak):
     """`model` makes a fresh one that runs flat rows."""
 
-    def on_trees(fuse=True, unless_room=False):
+    def on_trees(spare_bytes, fuse=True):
+        free_unused_memory()
         network = Network(model(), fuse=fuse)
-        network.checkpoint_activations(unless_room)
+        if spare_bytes is None:
+            spare_bytes = learner_bytes(Shape.of(network.base), 2, 16, TOKEN_BUDGET, checkpointed=True)["activations"]
+        network.checkpoint_activations(spare_bytes)
         return network, *timed(partial(tree_pass, Learner(network, TOKEN_BUDGET), calls), repeats)
 
-    spare_memory_seconds = on_trees(unless_room=True)[1]
+    spare_memory_seconds, recomputed_seconds = on_trees(math.inf)[1], on_trees(0)[1]
     free_unused_memory()
     if on_gpu := torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-    tree_seconds, tree_loss = on_trees()[1:]
+    tree_seconds, tree_loss = on_trees(None)[1:]
     most_gib = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
-    network, plain_layers_seconds, _ = on_trees(fuse=False)
+    network, plain_layers_seconds, _ = on_trees(0, fuse=False)
     has_flash = attention_name(network) == "flash"
     transformers.AttentionInterface.register(FLAT, partial(flat_attention, network.dtype))
     network.base.set_attn_implementation(FLAT)
@@ -145,6 +155,7 @@ def compare(model, calls, repeats, peak):
         "tree_seconds": tree_seconds,
         "flat_seconds": flat_seconds,
         "plain_layers_seconds": plain_layers_seconds,
+        "recomputed_seconds": recomputed_seconds,
         "spare_memory_seconds": spare_memory_seconds,
         "speedup": flat_seconds / tree_seconds,
         "share_of_peak": useful_flops(network.config, calls) / tree_seconds / peak,

@@ -139,15 +139,32 @@ def test_if_graphs_cannot_be_recorded_it_says_so_and_decodes_without(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("unless_room", "unused", "runs"), [(False, 1e9, 4), (True, 0, 4), (True, 2e5, 3), (True, 1e9, 2)]
+    ("spare", "unused", "runs"), [(0, 1e9, 4), (1e9, 0, 4), (1e9, 2e5, 3), (2e5, 1e9, 3), (1e9, 1e9, 2)]
 )
-def test_it_recomputes_the_layers_that_find_no_room_and_the_gradient_stays(monkeypatch, unless_room, unused, runs):
+def test_it_recomputes_the_layers_that_find_no_room_and_the_gradient_stays(monkeypatch, spare, unused, runs):
     network, counted, run = pair()[0], [], engine.Layer.__call__
     expected = gradients(network)
-    network.checkpoint_activations(unless_room)
+    network.checkpoint_activations(spare)
     monkeypatch.setattr(engine, "unused_memory", lambda device: unused)
     monkeypatch.setattr(engine.Layer, "__call__", lambda *given: counted.append(1) or run(*given))
     assert max(map(distance, gradients(network), expected)) < 0.01 and len(counted) == runs
+
+
+def test_out_of_memory_it_first_recomputes_every_layer_and_keeps_its_token_budget(monkeypatch):
+    network, run = pair()[0], engine.Layer.__call__
+    network.checkpoint_activations(1e9)
+    monkeypatch.setattr(engine, "unused_memory", lambda device: 1e9)
+    faults = [MemoryError()]
+
+    def failing_once(*given):
+        if faults:
+            raise faults.pop()
+        return run(*given)
+
+    monkeypatch.setattr(engine.Layer, "__call__", failing_once)
+    learner = Learner(network, 1000)
+    assert "too_long" not in learner.forward_backward(DATA, LossConfig())
+    assert learner.token_budget == 1000 and not faults and not network.engine.recompute_all()
 
 
 def test_it_keeps_for_the_backward_pass_what_it_expects_to():

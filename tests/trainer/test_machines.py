@@ -1,6 +1,8 @@
 """What `train` would do on machines that are not at hand. Only torch's answers about the hardware are made up."""
 
+import math
 import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -11,6 +13,7 @@ import envhub
 from envhub_trainer.backends import planning
 from envhub_trainer.config import TrainConfig
 from envhub_trainer.hardware import devices
+from envhub_trainer.hardware.memory import Shape
 from envhub_trainer.hardware.placement import GIB
 
 # The name, GiB, and compute capability.
@@ -115,3 +118,11 @@ def test_a_run_says_what_it_leaves_unused(cli, tiny_model, monkeypatch):
     monkeypatch.setattr(devices, "why_no_gpu", lambda: "The GPU is not used.")
     command = ("train", "tic-tac-toe", "--model", tiny_model, "--steps", 0, "-n", 1)
     assert "The GPU is not used." in cli(*command)[2] and "The GPU is not used." in cli(*command, "--dry-run")[1]
+
+
+def test_a_pass_keeps_activations_in_any_free_memory_unless_vllm_or_the_user_says_otherwise(tiny_model):
+    plan, shape = planning.make_plan(TrainConfig(model=tiny_model)), Shape.of(skeleton(LARGE))
+    assert planning.spare_bytes(plan, TrainConfig(), shape) == math.inf
+    assert planning.spare_bytes(plan, TrainConfig(checkpoint_activations=True), shape) == 0
+    reserved = planning.estimate(plan, TrainConfig(), shape)["activations"]
+    assert planning.spare_bytes(replace(plan, backend="vllm"), TrainConfig(), shape) == reserved

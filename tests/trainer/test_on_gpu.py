@@ -26,10 +26,14 @@ LARGER |= {"layer_types": ["full_attention"] * 8, "vocab_size": 50_000}
 DATA = [Datum.of([call], 1.0) for call in Workload(8, 1, 0, 900, 100).calls(50_000)]
 
 
-def learner_of(dtype="mixed", unless_room=False):
+def estimate(network):
+    return learner_bytes(Shape.of(network.base), network.dtype.itemsize, 16, 8192, checkpointed=True)
+
+
+def learner_of(dtype="mixed"):
     free_unused_memory()
     network = Network(random_network(LARGER, CUDA, dtype).model)
-    network.checkpoint_activations(unless_room)
+    network.checkpoint_activations(estimate(network)["activations"])
     return Learner(network, 8192)
 
 
@@ -66,15 +70,15 @@ def test_a_run_with_a_grammar_and_natural_steps_keeps_sampler_and_learner_togeth
 
 
 @pytest.mark.parametrize("dtype", ["float32", "mixed", "float16", "bfloat16"])
-def test_a_step_stays_within_the_estimate_of_its_memory(dtype):
+@pytest.mark.parametrize("episodes", [2, 8])
+def test_a_step_stays_within_the_estimate_of_its_memory(dtype, episodes):
+    free_unused_memory()
     before, learner = torch.cuda.memory_allocated(), learner_of(dtype)
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
-        learner.forward_backward(DATA, LossConfig())
+        learner.forward_backward(DATA[:episodes], LossConfig())
         learner.optim_step()
-    shape, itemsize = Shape.of(learner.network.base), learner.network.dtype.itemsize
-    estimate = sum(learner_bytes(shape, itemsize, 16, 8192, checkpointed=True).values())
-    assert 0.3 < (torch.cuda.max_memory_allocated() - before) / estimate < 1
+    assert 0.04 * episodes < (torch.cuda.max_memory_allocated() - before) / sum(estimate(learner.network).values()) < 1
 
 
 def test_out_of_memory_it_takes_smaller_passes_to_the_same_loss():

@@ -11,10 +11,11 @@ import torch
 
 from envhub.errors import EnvhubError, describe
 from envhub_trainer.backends.checkpoints import Checkpoints, Position
-from envhub_trainer.backends.planning import Plan
+from envhub_trainer.backends.planning import Plan, spare_bytes
 from envhub_trainer.backends.vllm_servers import started_servers
 from envhub_trainer.config import LossConfig, ModelConfig, OptimizerConfig, RunConfig, TrainConfig
 from envhub_trainer.hardware.cpu import keep_freed_memory
+from envhub_trainer.hardware.memory import Shape
 from envhub_trainer.learning.datum import Datum, NotFinite
 from envhub_trainer.learning.distributed import ProcessGroup, TorchProcessGroup
 from envhub_trainer.learning.learner import Learner
@@ -192,8 +193,7 @@ def _load_network(config: ModelConfig, plan: Plan, targets: dict[str, Any] | Non
     network = with_lora(model, config.lora_rank, alpha, config.seed, config.tree, fuse, targets)
     network.engine.shrink_base()
     if plan.checkpoint_activations:
-        # A vLLM that starts again must find its memory free.
-        network.checkpoint_activations(unless_room=config.checkpoint_activations is None and plan.backend == "local")
+        network.checkpoint_activations(spare_bytes(plan, config, Shape.of(network.base)))
     if plan.fsdp:
         network.shard(device, plan.processes)
     return renderer, network

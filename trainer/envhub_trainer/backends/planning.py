@@ -1,5 +1,6 @@
 """What a run or a server will do on this machine."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 
@@ -187,6 +188,13 @@ def estimate(plan: Plan, config: ModelConfig, shape: Shape) -> dict[str, int]:
     itemsize, shards = getattr(torch, devices.weight_dtype(plan.dtype)).itemsize, plan.processes if plan.fsdp else 1
     sizes = itemsize, config.lora_rank, plan.token_budget
     return learner_bytes(shape, *sizes, plan.checkpoint_activations, bool(config.quantize), shards)
+
+
+def spare_bytes(plan: Plan, config: ModelConfig, shape: Shape) -> float:
+    """Return what a pass may fill with activations before it recomputes any. Beside vLLM, that is only its estimate."""
+    if config.checkpoint_activations:
+        return 0
+    return math.inf if plan.backend == "local" else estimate(plan, config, shape)["activations"]
 
 
 def visible_gpus() -> list[Gpu]:

@@ -172,7 +172,7 @@ class Learner:
         self._processes.broadcast(self._lora)
 
     def _within_memory(self, data: Sequence[Datum], attempt: Callable[[Batch], dict[str, float]]) -> dict[str, float]:
-        """Out of memory, count shared prefixes in the budget, and then halve it, both for good.
+        """Out of memory, recompute every layer, then count shared prefixes in the budget, then halve it, all for good.
 
         If one sequence alone is too much, leave out those as long.
         """
@@ -184,6 +184,8 @@ class Learner:
             except _OutOfMemory as full:
                 size, longest = full.chunk.size, max(map(len, full.chunk.sequences))
             free_unused_memory()
+            if self.network.engine.recompute_all():
+                continue
             if self._free_prefix and size > max(longest, self.token_budget):
                 self._free_prefix = False
             elif size > longest:

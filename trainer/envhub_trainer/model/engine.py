@@ -57,9 +57,13 @@ class Engine:
     def take_new_factors(self, on_head: Factors | None) -> None:
         """Learn that the layers hold another LoRA's tensors. A hook on the head's module adds `on_head`."""
 
-    def recomputing(self, unless_room: bool) -> "Engine":
-        """Return the engine to use once layers are recomputed in the backward pass. It may spare those that fit."""
+    def recomputing(self, spare_bytes: float) -> "Engine":
+        """Return the engine to use once layers are recomputed in the backward pass. It may keep those that fit."""
         return Engine(self._base)
+
+    def recompute_all(self) -> bool:
+        """Stop keeping the layers that seem to fit. Tell whether it did keep them."""
+        return False
 
     def prepare_decoding(self) -> None:
         """Set up whatever speeds a sampler's many small passes."""

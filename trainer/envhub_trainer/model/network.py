@@ -162,12 +162,12 @@ class Network:
             for parameter, value in own:
                 parameter.data = value
 
-    def checkpoint_activations(self, unless_room: bool = False) -> None:
+    def checkpoint_activations(self, spare_bytes: float = 0) -> None:
         """Recompute each layer in the backward pass. Transformers' own switch needs training mode, and so dropout.
 
-        With `unless_room`, the GPU's engine spares as many as the free memory allows.
+        The GPU's engine keeps the activations of as many layers as let the whole pass stay within `spare_bytes`.
         """
-        self.engine = self.engine.recomputing(unless_room)
+        self.engine = self.engine.recomputing(spare_bytes)
         for layer in self.base.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_checkpointed, layer.forward)

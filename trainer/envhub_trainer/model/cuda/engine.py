@@ -25,7 +25,7 @@ from envhub_trainer.model.precision import is_mixed
 
 _GRAPHED_ROWS = (16, 64, 256)
 _SHARE_FOR_ACTIVATIONS = 0.5
-"""Of the unused memory. The rest is for logits, the backward pass, and a sampler's growing cache."""
+"""Of the spare memory. The rest is for logits, the backward pass, and a sampler's growing cache."""
 
 
 def can_fuse(base: Any) -> bool:
@@ -52,7 +52,7 @@ class CudaEngine(Engine):
     def __init__(self, base: Any) -> None:
         super().__init__(base)
         self._model, self._following = base.base_model, threading.Lock()
-        self._share_kept: float | None = None
+        self._spare_bytes: float | None = None
         self._takes_natural_steps = False
         self._own: _Stack | None = None
         self.take_new_factors(None)
@@ -70,9 +70,14 @@ class CudaEngine(Engine):
             self._stack = _Stack(shapes, [Layer(module, attend) for module in self._model.layers])
         self._own = self._own or self._stack
 
-    def recomputing(self, unless_room: bool) -> Engine:
-        self._share_kept = _SHARE_FOR_ACTIVATIONS * unless_room
+    def recomputing(self, spare_bytes: float) -> Engine:
+        self._spare_bytes = spare_bytes
         return self
+
+    def recompute_all(self) -> bool:
+        if kept := bool(self._spare_bytes):
+            self._spare_bytes = 0
+        return kept
 
     @torch.no_grad()
     def prepare_decoding(self) -> None:
@@ -108,9 +113,9 @@ class CudaEngine(Engine):
 
     def _count_recomputed(self, state: Tensor, layers: list[Layer]) -> int:
         """The last layers are the ones to keep, since the backward pass frees them first."""
-        if self._share_kept is None:
+        if self._spare_bytes is None:
             return 0
-        room = self._share_kept and self._share_kept * unused_memory(state.device) - len(layers) * state.nbytes
+        room = _SHARE_FOR_ACTIVATIONS * min(self._spare_bytes, unused_memory(state.device)) - len(layers) * state.nbytes
         return len(layers) - min(len(layers), max(0, int(room // (len(state) * layers[0].bytes_kept))))
 
     def _current_layers(self) -> list[Layer]:
