@@ -133,7 +133,7 @@ def compare(model, calls, repeats, peak):
         free_unused_memory()
         network = Network(model(), fuse=fuse)
         if spare_bytes is None:
-            spare_bytes = learner_bytes(Shape.of(network.base), 2, 16, TOKEN_BUDGET, checkpointed=True)["activations"]
+            spare_bytes = estimate(Shape.of(network.base))["activations"]
         network.checkpoint_activations(spare_bytes)
         return network, *timed(partial(tree_pass, Learner(network, TOKEN_BUDGET), calls), repeats)
 
@@ -165,6 +165,28 @@ def compare(model, calls, repeats, peak):
     }
 
 
+def long_sequence(network, tokens):
+    """Take a step on one sequence, as beside vLLM, and set its memory against the plan's estimate."""
+    shape, [call] = Shape.of(network.base), Workload(1, 1, 0, tokens - 500, 500).calls(network.config.vocab_size)
+    network.checkpoint_activations(estimate(shape)["activations"])
+    learner = Learner(network, TOKEN_BUDGET)
+    free_unused_memory()
+    torch.cuda.reset_peak_memory_stats()
+    seconds, _ = timed(
+        lambda: learner.forward_backward([Datum.of([call], 1.0)], LossConfig()) | learner.optim_step(), 1
+    )
+    return {
+        "step_seconds": seconds,
+        "most_gib": torch.cuda.max_memory_allocated() / 2**30,
+        "most_held_gib": torch.cuda.max_memory_reserved() / 2**30,
+        "estimate_gib": sum(estimate(shape, max(tokens, TOKEN_BUDGET)).values()) / 2**30,
+    }
+
+
+def estimate(shape, tokens=TOKEN_BUDGET):
+    return learner_bytes(shape, itemsize=2, rank=16, tokens=tokens, checkpointed=True)
+
+
 def save(shape, device, folder):
     """Write a random model with SmolLM2's tokenizer. The ids past that one's end decode to nothing."""
     with device:
@@ -180,11 +202,12 @@ def main(arguments=None):
     parser.add_argument("--dtype", choices=["auto", "float32", "mixed", "float16", "bfloat16"], default="auto")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--peak-tflops", type=float, help="The card's rated peak. By default, it is measured.")
+    parser.add_argument("--long", type=int, nargs="+", default=[], metavar="TOKENS", help="Measure such sequences too.")
     parser.add_argument("--save", metavar="FOLDER", help="Only write the random model there.")
     options = parser.parse_args(arguments)
     device = pick_device(options.device)
-    if device.type != "cuda" and options.shape != "small":
-        parser.error("This shape needs a CUDA GPU. Elsewhere, give --shape small.")
+    if device.type != "cuda" and (options.shape != "small" or options.long):
+        parser.error("This shape, like --long, needs a CUDA GPU. Elsewhere, give --shape small.")
     dtype, (shape, *workloads) = pick_dtype(options.dtype, device), SHAPES[options.shape]
     if options.save:
         return save(shape, device, options.save)
@@ -202,6 +225,8 @@ def main(arguments=None):
         report |= {"peak_tflops": peak / 1e12, "peak_is": "given" if options.peak_tflops else "measured"}
         for (name, goal), workload in zip(GOALS.items(), workloads, strict=True):
             report[name] = compare(model, workload.calls(shape["vocab_size"]), options.repeats, peak) | {"goal": goal}
+        for tokens in options.long:
+            report[f"{tokens}-tokens"] = long_sequence(Network(model()), tokens)
     print(json.dumps(report, indent=2))
     return 1 if checked.problems else 0
 
