@@ -33,6 +33,8 @@ TASKS = {
 }
 BASE_TASKS = {"order-desk": 20, "email-search": 50}
 """The base model talks to its limit there, so it takes only the first tasks, and is paired on those."""
+CONCURRENCY = {"order-desk": 14}
+"""More of its chats at once would outgrow the sampler's cache."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ def measure(store, env, name, tasks, split, options):
     run = find_run(store, name)
 
     def score(model, **more):
-        return result_of(store, env, model, **{"env": run.config["env"], "n": tasks, "split": split, **more})
+        settings = {"env": run.config["env"], "n": tasks, "split": split, "concurrency": CONCURRENCY.get(env)}
+        return result_of(store, env, model, **settings | more)
 
     tricks = [player for player in environment(env, run.config["env"]).players if player != "expert"]
     return Row(

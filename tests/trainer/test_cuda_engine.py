@@ -9,6 +9,7 @@ import tiny
 from envhub_trainer.config import LossConfig, OptimizerConfig
 from envhub_trainer.learning.datum import Datum
 from envhub_trainer.learning.learner import Learner
+from envhub_trainer.model.cpu import engine as cpu
 from envhub_trainer.model.cuda import attention, engine
 from envhub_trainer.model.cuda.attention import FLASH
 from envhub_trainer.model.cuda.projection import Projection
@@ -68,8 +69,34 @@ def test_each_factors_gradient_is_that_of_float32_on_flat_rows(architecture):
     assert max(map(distance, *map(gradients, pair(architecture)))) < 0.06
 
 
-def test_a_gradient_passes_through_layers_that_have_no_lora():
-    assert max(map(distance, *map(gradients, pair(target_modules=["o_proj"])))) < 0.06
+def test_a_lora_on_some_layers_alone_gets_its_gradient_and_can_be_switched_off():
+    def effect(network):
+        with network.with_lora_as(None):
+            off = torch.tensor(network.logprobs(range(40)))
+        return torch.tensor(network.logprobs(range(40))) - off, *gradients(network)
+
+    assert max(map(distance, *map(effect, pair(target_modules=["o_proj"])))) < 0.1
+
+
+def test_a_guest_that_comes_while_the_base_is_away_runs_once_it_is_back():
+    network = pair()[0]
+    guest = GuestLora(dict(GuestLora.fresh(network.base, ["attention"], 3, 6, 0).parameters), 6, network.device)
+    network.use_lora(guest)
+    tiny.perturb(network, 0.1)
+    expected, first = network.logprobs(range(20)), network.base.model.layers[0].self_attn.q_proj.base_layer
+    network.use_lora(None)
+    at_home, first.weight = first.weight, torch.nn.Parameter(first.weight.to("meta"), requires_grad=False)
+    network.use_lora(guest)
+    first.weight = at_home
+    assert network.logprobs(range(20)) == expected
+
+
+@pytest.mark.parametrize("variant", [{"use_dora": True}, {"lora_bias": True}])
+def test_neither_engine_takes_a_lora_that_is_not_plain(variant):
+    make_mixed(model := tiny.model("qwen2").bfloat16())
+    assert engine.can_fuse(model) and cpu.can_fuse(model)
+    with_lora(model, 4, 8, 0, tree=False, targets={"target_modules": ["q_proj", "k_proj", "v_proj"], **variant})
+    assert not engine.can_fuse(model) and not cpu.can_fuse(model)
 
 
 def test_it_follows_a_lora_that_changes_is_switched_off_or_is_a_guest():

@@ -98,7 +98,7 @@ class Learner:
                 raise
 
         try:
-            statistics = self._within_memory(data, attempt)
+            statistics = self._within_memory(data, attempt, learns=True)
         finally:
             for parameter, gradient in zip(self._lora, earlier, strict=True):
                 if gradient is not None:
@@ -171,7 +171,9 @@ class Learner:
         self._processes.send(method, self._optimizer_config, *arguments)
         self._processes.broadcast(self._lora)
 
-    def _within_memory(self, data: Sequence[Datum], attempt: Callable[[Batch], dict[str, float]]) -> dict[str, float]:
+    def _within_memory(
+        self, data: Sequence[Datum], attempt: Callable[[Batch], dict[str, float]], learns: bool = False
+    ) -> dict[str, float]:
         """Out of memory, recompute every layer, then count shared prefixes in the budget, then halve it, all for good.
 
         If one sequence alone is too much, leave out those as long.
@@ -184,7 +186,7 @@ class Learner:
             except _OutOfMemory as full:
                 size, longest = full.chunk.size, max(map(len, full.chunk.sequences))
             free_unused_memory()
-            if self.network.engine.recompute_all():
+            if learns and self.network.engine.recompute_all():
                 continue
             if self._free_prefix and size > max(longest, self.token_budget):
                 self._free_prefix = False

@@ -174,7 +174,11 @@ class Network:
 
     def prepare_decoding(self) -> None:
         """Set the engine up for a sampler, before other threads use the device."""
-        if reason := why_fails(self.engine.prepare_decoding):
+        try:
+            reason = why_fails(self.engine.prepare_decoding)
+        except torch.OutOfMemoryError:
+            reason = Reason("they do not fit in its memory", is_fault=False)
+        if reason:
             self._fall_back("decodes without CUDA graphs, and so more slowly", reason)
 
     def hidden(self, layout: Layout) -> Tensor:

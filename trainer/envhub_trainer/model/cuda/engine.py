@@ -54,21 +54,14 @@ class CudaEngine(Engine):
         self._model, self._following = base.base_model, threading.Lock()
         self._spare_bytes: float | None = None
         self._takes_natural_steps = False
-        self._own: _Stack | None = None
+        self._own = self._stack = self._new_stack()
         self.take_new_factors(None)
 
     def take_new_factors(self, on_head: Factors | None) -> None:
-        self._factors = [one for module in layers_with_lora(self._model).values() for one in factors_of(module)[:2]]
+        """A guest with the shapes of the network's own LoRA shares its layers, and so their graphs."""
+        self._factors = self._lora_factors()
         self._followed: Hashable = None
-        shapes, attend = (
-            [one.shape for one in self._factors],
-            AttentionInterface()[self._base.config._attn_implementation],
-        )
-        if self._own and self._own.shapes == shapes:
-            self._stack = self._own
-        else:
-            self._stack = _Stack(shapes, [Layer(module, attend) for module in self._model.layers])
-        self._own = self._own or self._stack
+        self._stack = self._own if [one.shape for one in self._factors] == self._own.shapes else self._new_stack()
 
     def recomputing(self, spare_bytes: float) -> Engine:
         self._spare_bytes = spare_bytes
@@ -81,6 +74,7 @@ class CudaEngine(Engine):
 
     @torch.no_grad()
     def prepare_decoding(self) -> None:
+        """The graphs hold the addresses of the base's weights, which must not move from now on."""
         if self._stack.graphs or not (record := recorder(device := self._base.device)):
             return
         zeros = (torch.zeros((1, rows), dtype=torch.long, device=device) for rows in _GRAPHED_ROWS)
@@ -107,6 +101,13 @@ class CudaEngine(Engine):
             state = layer(state, rotation, layout)
         return normed(state, self._model.norm)
 
+    def _lora_factors(self) -> list[Tensor]:
+        return [one for module in layers_with_lora(self._model).values() for one in factors_of(module)[:2]]
+
+    def _new_stack(self) -> _Stack:
+        attend = AttentionInterface()[self._base.config._attn_implementation]
+        return _Stack([one.shape for one in self._lora_factors()], [Layer(one, attend) for one in self._model.layers])
+
     def _embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
         state = self._model.embed_tokens(ids)[0]
         return state, Rotation.of(*self._model.rotary_emb(state, positions))
@@ -124,7 +125,8 @@ class CudaEngine(Engine):
         with self._following, torch.no_grad():
             if weights != self._followed:
                 self._followed = None
+                is_on = lora_is_on(self._base)
                 for projection in (one for layer in self._stack.layers for one in layer.projections):
-                    projection.follow_lora(lora_is_on(self._base))
+                    projection.follow_lora(is_on)
                 self._followed = weights
         return self._stack.layers

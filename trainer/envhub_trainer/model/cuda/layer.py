@@ -46,7 +46,8 @@ class Layer:
         self.projections = self._qkv, self._output, self._gate_up, self._down
         heads = sum(base.out_features for base in self._qkv.bases)
         self.bytes_kept: int = 12 * module.mlp.hidden_size + 8 * heads + 8 * module.mlp.intermediate_size
-        """Of each node, for the backward pass."""
+        """Of each node, for the backward pass: two states in float32 and their norms in bfloat16, the heads in both
+        types with attention's output, and four of the MLP's tensors in bfloat16."""
 
     def __call__(self, state: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
         """Return the next state [nodes, width]."""

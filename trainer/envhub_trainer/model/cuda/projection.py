@@ -21,12 +21,15 @@ class Projection:
         self.ups = [torch.empty_like(factors_of(module).up, dtype=torch.bfloat16) for module in self._adapted]
         """Each with its scale in it."""
         self.ranks = [up.shape[1] for up in self.ups]
-        self.down = self.bases[0].weight.new_empty((sum(self.ranks), self.bases[0].in_features))
+        # Not where the base is, which may be the host while vLLM has its turn.
+        self.down = self.ups[0].new_empty((sum(self.ranks), self.bases[0].in_features)) if self.ups else torch.empty(0)
 
     def follow_lora(self, is_on: bool) -> None:
         """Copy the LoRAs' current values, or zeros, to where a CUDA graph reads them."""
         self.loras = [factors_of(module) for module in self._adapted]
-        for lora, down, up in zip(self.loras, self.down.split(self.ranks or 1), self.ups, strict=False):
+        if not self.loras:
+            return
+        for lora, down, up in zip(self.loras, self.down.split(self.ranks), self.ups, strict=True):
             down.copy_(lora.down)
             up.copy_(lora.up * (lora.scale * is_on))
 
