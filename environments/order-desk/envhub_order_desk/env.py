@@ -9,7 +9,7 @@ from pydantic import Field
 
 import envhub
 from envhub_order_desk.customer import Cart, Customer, as_cart, overlap, spoken
-from envhub_order_desk.menus import draw_menu
+from envhub_order_desk.menus import draw_menu, invent_menu
 
 _MOST_OF_ONE = 99
 
@@ -34,6 +34,8 @@ class OrderDesk(envhub.ToolEnv):
         # Not stored at its default, so that results and runs that lack it still match.
         expert_notes: bool = Field(default=False, exclude_if=lambda notes: not notes)
         """The expert reads back the rest of the order before each step, which a very small model can imitate."""
+        invented_menus: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda share: not share)
+        """The share of `train` tasks whose menu is made up. A small model learns the eight real ones by heart."""
 
     config: Config
     system = (
@@ -44,15 +46,15 @@ class OrderDesk(envhub.ToolEnv):
     success_metric = "exact"
     baselines: ClassVar[dict[str, Any]] = {"no-questions": no_questions}
     recommended: ClassVar[dict[str, Any]] = {
-        "env": {"expert_notes": True},
+        "env": {"expert_notes": True, "invented_menus": 0.8},
         "warm_start": True,
-        "sft": {"tasks": 260, "batch_size": 4, "learning_rate": 2e-3, "optimizer": "muon"},
+        "sft": {"tasks": 400, "batch_size": 4, "learning_rate": 1e-3, "optimizer": "muon"},
         "warm_started": {"compact": True},
         "steps": 6,
         "group_size": 4,
         "spare_groups": 0,
         "max_tokens": 96,
-        "learning_rate": 1e-4,
+        "learning_rate": 3e-5,
         "entropy_floor": 0,
         "eval_tasks": 16,
     }
@@ -62,11 +64,14 @@ class OrderDesk(envhub.ToolEnv):
         self.rewards, self.metrics = [self._reward], [self._facts]
 
     def start(self, task: envhub.Task) -> Any:
-        self.shop = draw_menu(task.split, self.np_random)
+        share = self.config.invented_menus if task.split == "train" else 0
+        invented = share and self.np_random.random() < share
+        self.shop = invent_menu(self.np_random) if invented else draw_menu(task.split, self.np_random)
         self.customer = Customer(self.shop, self.config.difficulty, self.np_random)
         self.cart: Cart = Counter()
         self.placed = self._saw_menu = False
         self._refused: set[str] = set()
+        self._lacking_size: set[str] = set()
         self._talk = self.config.user.begin(self.customer.brief(), self.customer.answer, self.np_random)
         return super().start(envhub.Task(id=task.id, split=task.split, prompt=self._talk.reply()))
 
@@ -97,6 +102,7 @@ class OrderDesk(envhub.ToolEnv):
             self._refused.add(item)
             raise envhub.ToolError(f"{item[:40]!r} is not on the menu.")
         if size not in self.shop.sizes:
+            self._lacking_size.add(item)
             raise envhub.ToolError(f"the sizes are {', '.join(self.shop.sizes)}.")
         if not 0 <= quantity <= _MOST_OF_ONE:
             raise envhub.ToolError(f"the quantity is 0 to {_MOST_OF_ONE}.")
@@ -129,7 +135,8 @@ class OrderDesk(envhub.ToolEnv):
     def _with_note(self) -> envhub.Message | str | None:
         """Read back the lines that the cart lacks, and see to the first.
 
-        A very small model cannot look an item up on a new menu, so this lets `set_cart` say what is not sold.
+        A very small model cannot look an item up on a new menu, so this lets `set_cart` say what is not sold, and
+        what needs a size.
         """
         left = [line for line in self.customer.order() if self.cart[line.item, line.size] != line.quantity]
         if not left:
@@ -137,10 +144,11 @@ class OrderDesk(envhub.ToolEnv):
         line, note = left[0], f"Still to do: {spoken(left)}."
         if line.item in self._refused:
             return f"Sorry, we don't sell {line.item}."
-        if not line.size:
-            return f"{note} Which size for the {line.item}?"
-        call = envhub.ToolCall("set_cart", {"quantity": line.quantity, "size": line.size, "item": line.item})
-        return envhub.Message.assistant(note, [call])
+        if not line.size and line.item in self._lacking_size:
+            return f"Which size for the {line.item}?"
+        # With its space, a name is the same tokens as in the note, and can be copied. `set_cart` ignores the space.
+        arguments = {"quantity": line.quantity, "item": f" {line.item}", "size": f" {line.size}".rstrip()}
+        return envhub.Message.assistant(note, [envhub.ToolCall("set_cart", arguments)])
 
     def random(self, rng: np.random.Generator) -> envhub.Message:
         if self.cart and rng.random() < 0.6:

@@ -8,7 +8,7 @@ import pytest
 import envhub
 from endpoints import completion, serve
 from envhub_order_desk.customer import overlap
-from envhub_order_desk.menus import draw_menu
+from envhub_order_desk.menus import draw_menu, invent_menu
 from toy_envs import calling
 
 NUMBERS = {"one": 1, "two": 2, "three": 3, "four": 4}
@@ -28,6 +28,25 @@ def say(env, text):
 def test_the_expert_gets_every_order_right(difficulty, notes):
     played = envhub.play("order-desk", "expert", n=150, env={"difficulty": difficulty, "expert_notes": notes})
     assert {one.reward for one in played} == {1}
+
+
+def test_the_expert_gets_every_order_from_an_invented_menu_right():
+    settings = {"difficulty": "hard", "expert_notes": True, "invented_menus": 1}
+    assert {one.reward for one in envhub.play("order-desk", "expert", n=300, split="train", env=settings)} == {1}
+
+
+def test_invented_menus_are_for_training_alone_and_share_no_name_with_val_or_test():
+    def names(menus):
+        return {name for menu in menus for name in (*menu.items, *menu.unsold, *menu.sizes)}
+
+    def openings(split, share):
+        played = envhub.play("order-desk", "no-questions", n=20, split=split, env={"invented_menus": share})
+        return sorted(one.messages[1].text for one in played)
+
+    rng = np.random.default_rng(0)
+    invented = names(invent_menu(rng) for _ in range(2000))
+    assert len(invented) > 3000 and not invented & names(draw_menu(split, rng) for split in ["val", "test"] * 20)
+    assert [openings(split, 0) == openings(split, 1) for split in ("train", "val", "test")] == [False, True, True]
 
 
 def test_the_experts_first_note_repeats_the_customers_words_and_tells_nothing_hidden():
