@@ -14,7 +14,7 @@ from envhub.store.runs import RunLog, list_runs
 from envhub.web.charts.axes import linear
 from envhub_trainer import train
 
-FIRST_STEPS, STEPS, GAMES = 100, 150, 1000
+FIRST_STEPS, STEPS, GAMES = 100, 300, 1000
 LATER = {"groups": 20, "natural_step": 0.1, "entropy_floor": 0.7, "eval_every": 25}
 """The first steps are large, and leave the score swinging. These settle it."""
 COLOURS = ("#2563eb", "#d97706", "#059669")
