@@ -86,6 +86,11 @@ class Step:
     explanation: str | Explanation | None = field(default=None, kw_only=True)
     """Why it scored so, with the right answer. It is stored with the episode, and the model never sees it."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.messages, Observation) and self.observation is None:  # It is a whole context.
+            object.__setattr__(self, "observation", self.messages)
+            object.__setattr__(self, "messages", ())
+
 
 class Env(gymnasium.Env[Observation, MessageLike]):
     """A conversation as a Gymnasium environment. Write `start` and `respond`, as `def` or `async def`."""

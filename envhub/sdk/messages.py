@@ -200,11 +200,16 @@ def as_message(value: MessageLike, role: Literal["user", "assistant"]) -> Messag
         return value
     if isinstance(value, str):
         return Message(role=role, content=value)
+    kind = type(value).__name__
     if isinstance(value, BaseModel):  # The openai package's own message objects.
         value = value.model_dump()
-    if isinstance(value, Mapping):
-        return validate(Message, {"role": role, **value}, "Bad message")
-    raise InputError(f"A message is a string, an envhub.Message or an OpenAI message dict, not {type(value).__name__}.")
+    if not isinstance(value, Mapping):
+        raise InputError(f"A message is a string, an envhub.Message or an OpenAI message dict, not {kind}.")
+    message = validate(Message, {"role": role, **value}, "Bad message")
+    if value and value.keys().isdisjoint(Message.model_fields) and message == Message(role=role):
+        keys = ", ".join(map(str, value))
+        raise InputError(f"A message has `content` or `tool_calls`. This {kind} has only {keys:.200}.")
+    return message
 
 
 def as_messages(value: Messages) -> tuple[Message, ...]:

@@ -186,9 +186,9 @@ def held_out_changes(store: Store, run: str, before: int, after: int) -> list[di
     return store.query(
         'SELECT old.task_group AS "group", old.id, old.reward AS "before", new.reward AS "after"'
         " FROM episodes AS old JOIN episodes AS new USING (run, phase, task_group, rollout)"
-        " WHERE old.run = ?1 AND new.run = ?1 AND old.phase = 'held-out' AND old.step = ?2 AND new.step = ?3"
+        " WHERE old.run = ? AND new.run = ? AND old.phase = 'held-out' AND old.step = ? AND new.step = ?"
         " ORDER BY new.reward - old.reward DESC NULLS LAST, old.task_group",
-        *(run, before, after),
+        *(run, run, before, after),
     )
 
 

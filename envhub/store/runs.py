@@ -145,9 +145,9 @@ class RunLog:
         """Create the run, or reopen it and drop what it recorded past its checkpoint at `after_step`."""
         with self._store.transaction() as connection:
             connection.execute(
-                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, 'running', ?6, ?6)"
-                " ON CONFLICT (name) DO UPDATE SET config = ?5, status = 'running', updated = ?6",
-                (self.name, env, env_version, model, json.dumps(config), time.time()),
+                "INSERT INTO runs VALUES (?, ?, ?, ?, ?, 'running', ?, ?) ON CONFLICT (name)"
+                " DO UPDATE SET config = excluded.config, status = 'running', updated = excluded.updated",
+                (self.name, env, env_version, model, json.dumps(config), now := time.time(), now),
             )
             for table in ("steps", "held_out", "episodes"):
                 connection.execute(f"DELETE FROM {table} WHERE run = ? AND step > ?", (self.name, after_step))

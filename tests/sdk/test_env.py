@@ -209,3 +209,26 @@ def test_a_tasks_field_may_have_the_name_of_a_pydantic_method():
     task = envhub.Task(prompt="q", schema="CREATE TABLE t", json={"a": [1]})
     assert (task.schema, task.json) == ("CREATE TABLE t", {"a": [1]})
     assert pickle.loads(pickle.dumps(task)) == task
+
+
+def test_an_observation_given_to_a_step_by_position_replaces_the_context():
+    class Board(Endless):
+        def respond(self, message):
+            return envhub.Step(envhub.Observation(messages=[envhub.Message.user("Next")], choices=["a", "b"]))
+
+    env = Board()
+    env.reset(seed=0)
+    seen = env.step("hi")[0]
+    assert [message.text for message in seen.messages] == ["Next"] and seen.choices == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "action, named",
+    [({"text": "hi"}, "dict has only text"), (envhub.ToolCall("search"), "ToolCall has only id, name, arguments")],
+)
+def test_what_is_no_message_is_refused_and_not_read_as_an_empty_one(action, named):
+    env = Endless()
+    env.reset(seed=0)
+    with pytest.raises(envhub.errors.InputError, match=named):
+        env.step(action)
+    assert env.step({"content": None})[0].messages[1].text == ""
