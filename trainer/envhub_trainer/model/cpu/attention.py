@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from envhub_trainer.model.cpu.product import SAME_FROM_ROWS
+from envhub_trainer.model.cpu.product import SAME_FROM_ROWS, onednn_product
 from envhub_trainer.model.layout import Block, Layout
+
+_PAIRS_THAT_REPAY_ONEDNN = 1 << 14
+"""Of a row and a key. oneDNN compiles code for each new shape, which a smaller block does not repay."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ class Heads:
 
 
 class TreeAttention:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    """With `in_bfloat16`, a large block's gradients are multiplied in 16 bits. Scores and softmax stay in float32."""
+
+    def __init__(self, layout: Layout, in_bfloat16: bool) -> None:
+        self._layout, self._in_bfloat16 = layout, in_bfloat16
 
     def forward(self, heads: Heads, queries: Tensor, pairs: Tensor, out: Tensor) -> None:
         queries, out = heads.by_head(queries).contiguous(), heads.by_head(out)
@@ -58,7 +63,12 @@ class TreeAttention:
         for block in self._layout.blocks:
             own, pull, less = (tensor[:, block.queries].flatten(1, 2) for tensor in (queries, gradient, baseline))
             keys, values = heads.split(_seen_by(block, pairs))
-            weights = torch.baddbmm(self._mask(heads, block), own, keys.mT).softmax(-1)
+            mask = self._mask(heads, block)
+            if self._in_bfloat16 and len(mask) >= SAME_FROM_ROWS and mask.numel() >= _PAIRS_THAT_REPAY_ONEDNN:
+                weights = _rounded_weights(own, keys, mask)
+                own, pull, less, keys, values = map(_rounded, (own, pull, less, keys, values))
+            else:
+                weights = torch.baddbmm(mask, own, keys.mT).softmax(-1)
             of_scores = torch.baddbmm(less, pull, values.mT).mul_(weights)
             of_queries[:, block.queries] = (of_scores @ keys).unflatten(1, (-1, heads.group))
             of_seen = own.new_empty((2, *keys.shape))
@@ -75,3 +85,15 @@ class TreeAttention:
 
 def _seen_by(block: Block, pairs: Tensor) -> Tensor:
     return pairs[block.keys] if isinstance(block.keys, slice) else pairs.index_select(0, block.keys)
+
+
+def _rounded_weights(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """Return the softmax of float32 scores, in bfloat16. One head's at a time stay in the processor's cache."""
+    weights = queries.new_empty((len(queries), *mask.shape), dtype=torch.bfloat16)
+    for place, own, seen in zip(weights, queries, keys.contiguous(), strict=True):
+        place.copy_(onednn_product(own, seen, mask).softmax(-1))
+    return weights
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.bfloat16, memory_format=torch.contiguous_format)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from envhub_trainer.hardware.devices import cpu_has_bfloat16
 from envhub_trainer.model.cpu.attention import TreeAttention
 from envhub_trainer.model.cpu.head import Head
 from envhub_trainer.model.cpu.layer import Layer, Rotation
@@ -53,6 +54,8 @@ class CpuEngine(Engine):
         self._spare: Tensor | None = None
         # Gradients would underflow float16's narrow range.
         self._saved_dtype = torch.bfloat16 if product_dtype(base) == torch.bfloat16 else torch.float32
+        in_bfloat16 = self._saved_dtype == torch.bfloat16 and cpu_has_bfloat16()
+        self._attention = partial(TreeAttention, in_bfloat16=in_bfloat16)
         self.take_new_factors(None)
 
     def take_new_factors(self, on_head: Factors | None) -> None:
@@ -117,7 +120,7 @@ class CpuEngine(Engine):
     ) -> tuple[Tensor, Tensor]:
         """Return the last states, and the activations: every layer's if `save`, or else the last one's."""
         state = self._model.embed_tokens(layout.ids)[0]
-        rotation, attention = self._rotation(state, layout), TreeAttention(layout)
+        rotation, attention = self._rotation(state, layout), self._attention(layout)
         activations = state.new_empty((len(state), self._layers[0].width))
         saved = self._room_for(len(state)) if save else activations[None]
         for index, layer in enumerate(layers):
@@ -131,7 +134,7 @@ class CpuEngine(Engine):
 
     def backward(self, layers: list[Layer], layout: Layout, saved: Tensor, gradient: Tensor) -> list[Tensor | None]:
         """Return the gradients of the factors, in as many of the last layers as were saved."""
-        rotation, attention = self._rotation(gradient, layout), TreeAttention(layout)
+        rotation, attention = self._rotation(gradient, layout), self._attention(layout)
         gradients: list[Tensor] = []
         first = len(layers) - len(saved)
         for index in reversed(range(first, len(layers))):

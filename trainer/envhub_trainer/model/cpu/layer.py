@@ -83,7 +83,7 @@ class Layer:
     ) -> tuple[Tensor, list[Tensor]]:
         """The gradient of the state before, which the first layer has no use for, and those of the LoRAs' factors.
 
-        The MLP's part runs in the type of `activations`. Norms, attention and the residual stream stay in float32.
+        The MLP's part runs in the type of `activations`. Norms and the residual stream stay in float32.
         """
         projected, unnormed, before, mixed, middle, gate_up = activations.split(self._widths, dim=1)
         (gate, up), of_gate_up = gate_up.chunk(2, dim=1), gate_up.new_empty(gate_up.shape)

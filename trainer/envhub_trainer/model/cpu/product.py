@@ -36,5 +36,15 @@ class Matrix:
         """Return `inputs @ weight.T`, in the weight's type. Autograd must not see it."""
         if not self.is_packed:
             return inputs.to(self.dtype) @ self._weight.T
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.to(self.dtype), self._weight, None, "none", [], "")
-        return product
+        return onednn_product(inputs.to(self.dtype), self._weight)
+
+
+def onednn_product(inputs: Tensor, weight: Tensor, added: Tensor | None = None) -> Tensor:
+    """Return `inputs @ weight.T + added`. torch's own float32 product is under half as fast on AMD's AVX-512."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    product: Tensor = (
+        linear(inputs, weight, None, "none", [], "")
+        if added is None
+        else linear.binary(inputs, added, weight, None, "add")
+    )
+    return product
