@@ -73,7 +73,7 @@ def _trl(rows: int, pages: int = 0) -> dict[str, Any]:
 
 
 WORKLOADS = {
-    "shared-prompt": Workload(Writing, {"system_words": 150, "task_words": 150}, 16, goal=12, trl=_trl(1, 448)),
+    "shared-prompt": Workload(Writing, {"system_words": 150, "task_words": 150}, 16, goal=12, trl=_trl(2, 448)),
     "multi-turn": Workload(
         "tic-tac-toe",
         {"history": True},  # TRL cannot train on a context that is replaced at each turn.
