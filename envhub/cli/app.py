@@ -128,12 +128,14 @@ def main(arguments: list[str] | None = None) -> int:
         if interrupt is None:
             _complain(f"Error: {exiting.code}")
             return 1
-        _complain("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
-        return TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
+        return _report_interrupt(interrupt, interrupt)
     except Exception as error:
         if debug:
             _complain(traceback.format_exc())
         expected = isinstance(error, EnvhubError)
+        # Ctrl-C in the middle of a library's code, such as a lock's, can make its clean-up raise another error.
+        if not expected and (interrupt := _interrupt_behind(error)):
+            return _report_interrupt(interrupt, error if hasattr(error, "__notes__") else interrupt)
         cause = str(error) if expected else f"{describe(error)}\nAdd --debug to see where."
         _complain("\n".join([f"Error: {cause}", *getattr(error, "__notes__", ())]))
         return 2 if isinstance(error, InputError) else 1
@@ -146,6 +148,11 @@ def _dispatch(arguments: list[str]) -> None:
         app(arguments, prog_name="envhub")
     else:
         own(arguments[1:], prog_name=f"envhub {name}")
+
+
+def _report_interrupt(interrupt: KeyboardInterrupt, with_notes: BaseException) -> int:
+    _complain("\n".join(["Interrupted.", *getattr(with_notes, "__notes__", ())]))
+    return TERMINATED if isinstance(interrupt, Terminated) else INTERRUPTED
 
 
 def _interrupt_behind(error: BaseException | None) -> KeyboardInterrupt | None:

@@ -131,7 +131,7 @@ def test_ctrl_c_leaves_a_checkpoint_that_resume_continues(cli, tiny_model):
         assert any(line.split()[:2] == ["step", "2/100000"] for line in process.stderr)
         process.send_signal(signal.SIGINT)
         err = process.stderr.read()
-    assert process.returncode == 130 and "--run tic-tac-toe-1 --resume" in err and "Traceback" not in err
+    assert process.returncode == 130 and "--run tic-tac-toe-1 --resume" in err and "Traceback" not in err, err
     saved = int(err.partition("Step ")[2].split()[0])
     code, _, err = cli("train", "tic-tac-toe", "--resume", "--steps", saved + 2)
     assert code == 0 and f"from step {saved}" in err
@@ -146,3 +146,16 @@ def test_set_reads_json_only_where_nothing_is_lost():
 
 def test_escape_sequences_are_spelled_out():
     assert printable("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"
+
+
+def test_ctrl_c_that_makes_a_lock_raise_is_still_an_interruption(cli, monkeypatch):
+    def interrupted(arguments):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            error = RuntimeError("release unlocked lock")
+            error.add_note("Step 2 is saved.")
+            raise error
+
+    monkeypatch.setattr("envhub.cli.app._dispatch", interrupted)
+    assert cli("list") == (130, "", "Interrupted.\nStep 2 is saved.\n")
