@@ -174,7 +174,8 @@ def rescore(
 
 def _replay(envs: Mapping[str, Environment], episode: Trajectory) -> Trajectory:
     prefix = next(prefix for prefix in envs if episode.task.startswith(prefix))
-    again = replay(envs[prefix], replace(episode, task=episode.task.removeprefix(prefix)))
+    cut_at = len(episode.calls) if episode.truncated == "turns" else None  # The run may have cut it, as an opening.
+    again = replay(envs[prefix], replace(episode, task=episode.task.removeprefix(prefix)), cut_at)
     return replace(again, task=episode.task)
 
 

@@ -85,9 +85,10 @@ def _first_difference(result_file: ResultFile, env: Environment) -> str | None:
     return None
 
 
-def replay(env: Environment, claimed: Trajectory) -> Trajectory:
+def replay(env: Environment, claimed: Trajectory, max_turns: int | None = None) -> Trajectory:
     """Play an episode's recorded actions again."""
-    return play(env.make, _Actions(claimed), Episode(claimed.task, claimed.seed, 0, Recording(replay=claimed.records)))
+    episode = Episode(claimed.task, claimed.seed, 0, Recording(replay=claimed.records), max_turns)
+    return play(env.make, _Actions(claimed), episode)
 
 
 def import_result(store: Store, result_file: ResultFile) -> tuple[Result, bool]:

@@ -38,6 +38,8 @@ class Episode:
     seed: int
     sampling_seed: int
     recording: Recording = field(default_factory=Recording)
+    max_turns: int | None = None
+    """It is cut short after so many, whatever the environment allows."""
 
 
 class _Failed(Exception):
@@ -98,8 +100,10 @@ def _take_turn(
         reward, parts = _record(transition, trajectory)
         if call:
             call.reward, call.rewards = reward, parts
-        terminated, truncated = transition[2:4]
-        if truncated and not terminated and is_running(env):  # A wrapper's limit: stalling until it must not pay.
+        terminated = transition[2]
+        truncated = transition[3] or len(trajectory.calls) == episode.max_turns
+        # At a wrapper's limit or the episode's own, the environment still scores the cut: stalling must not pay.
+        if truncated and not terminated and is_running(env):
             _record(cut(env, "turns"), trajectory)
     return None if terminated or truncated or not call else trajectory.final
 

@@ -156,6 +156,8 @@ class RolloutConfig(ConfigPart):
     group_size: int = Field(default=8, ge=2, le=1024)
     temperature: float = Field(default=1.0, ge=0.05, le=10)
     spare_groups: int | None = Field(default=None, ge=0, le=65_536)
+    opening_steps: int = Field(default=0, ge=0)
+    opening_turns: int = Field(default=1, ge=1)
     max_lag: int | None = Field(default=None, ge=0, le=64)
     judge: RankingJudge | None = None
     judge_weight: float = Field(default=1.0, gt=0, le=1)

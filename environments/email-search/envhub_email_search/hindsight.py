@@ -16,7 +16,7 @@ _MOST_SEARCHES = 4
 _SEARCHES_IN_VAIN = 2
 """How often it searches before it says that the mail does not say."""
 _GOOD_RANK = 3
-_BLIND_START = 0.25
+_BLIND_START = 0.5
 """The share of episodes whose first search ignores the label. Those that miss show what to do after a miss."""
 
 

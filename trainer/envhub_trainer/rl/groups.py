@@ -65,11 +65,18 @@ def tokens_of(trajectory: Trajectory) -> list[Tokens]:
 
 
 def score_group(
-    number: int, trajectories: Sequence[Trajectory], env: Environment, config: RolloutConfig, workers: Workers
+    number: int,
+    trajectories: Sequence[Trajectory],
+    env: Environment,
+    config: RolloutConfig,
+    workers: Workers,
+    is_opening: bool,
 ) -> RolloutGroup:
     """Score one task's episodes. `workers` hold the environment's own scoring to a time limit."""
     _mark_turns(number, trajectories)
     places = [place for place, trajectory in enumerate(trajectories) if trajectory.is_trainable]
+    if is_opening:  # A cut may earn less than any ending, and the model must not learn to give up before it.
+        places = [place for place in places if trajectories[place].truncated == "turns"]
     sound = [trajectories[place] for place in places]
     unscored = RolloutGroup(number, trajectories, {}, passed=False, judge_report=JudgeReport())
     if len(sound) < 2:

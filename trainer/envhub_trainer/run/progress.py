@@ -153,6 +153,7 @@ def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
         *([f"agrees {metrics['teacher_agreement']:.0%}"] if "teacher_agreement" in metrics else []),
         *([f"teacher KL {metrics['teacher_kl']:.2f}"] if "teacher_kl" in metrics else []),
         *([f"bonus {metrics['spread_weight']:.2f}"] if metrics.get("spread_weight") else []),
+        *(["opening"] if metrics.get("opening_turns") else []),
         *(["last layer"] if metrics.get("natural_step") else []),
         f"groups {metrics['trained_groups']}/{metrics['groups']}",
         *([f"gap {metrics['mean_logprob_gap']:.3f}"] if "mean_logprob_gap" in metrics else []),
