@@ -254,8 +254,6 @@ def _print_result(result: "TrainResult | SftResult", train_on: str) -> None:
         stages = {"before": result.before, "warm start": getattr(result, "warm_start", None), "after": result.after}
         _print_scores({name: summary for name, summary in stages.items() if summary})
         _print_gains({"after - before": result.gain, "after - warm start": getattr(result, "rl_gain", None)})
-        if config.get("compact") and not config.get("origin"):
-            say("\n`before` had compact prompts too. Compare, below, gives the base model its full ones.")
     else:
         say(f"\n{result.run}: {steps} on {result.env}. It has no held-out tasks, and so no score.")
     is_untrained = result.out_of_time and not result.steps

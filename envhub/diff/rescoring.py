@@ -30,6 +30,8 @@ class Batch:
     phase: Phase
     step: int
     records: list[EpisodeRecord]
+    opening_turns: int | None = None
+    """The run cut these episodes short after so many turns."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,9 @@ def environments_now(run: RunInfo, source: str | None, settings: Mapping[str, An
 
 def stored_batches(store: Store, run: str, steps: int) -> list[Batch]:
     """Read the first and the latest check, and at most so many evenly spaced steps of training."""
-    checks = list(RunLog(store, run).held_out())
+    log = RunLog(store, run)
+    checks = list(log.held_out())
+    openings = {("train", step): metrics.get("opening_turns") for step, metrics in log.steps().items()}
     trained = steps_with_episodes(store, run, "train")
     count = min(steps, len(trained))
     spaced = [trained[round((len(trained) - 1) * (1 - place / max(count - 1, 1)))] for place in range(count)]
@@ -124,7 +128,7 @@ def stored_batches(store: Store, run: str, steps: int) -> list[Batch]:
         for step in own:
             records = [record for record in read_episodes(store, run, phase, step) if record.trajectory.error is None]
             if records:
-                batches.append(Batch(phase, step, records))
+                batches.append(Batch(phase, step, records, openings.get((phase, step))))
     if not batches:
         raise InputError(f"The run {run!r} has no scored episode in the store.")
     return batches
@@ -139,7 +143,7 @@ def rescore(
     for batch in batches:
         pairs = []
         for record in batch.records:
-            again = _replay(envs, record.trajectory)
+            again = _replay(envs, record.trajectory, batch.opening_turns)
             if again.error is None:
                 pairs.append(Pair(record.group, record.trajectory, again))
             else:
@@ -172,10 +176,9 @@ def rescore(
     )
 
 
-def _replay(envs: Mapping[str, Environment], episode: Trajectory) -> Trajectory:
+def _replay(envs: Mapping[str, Environment], episode: Trajectory, max_turns: int | None) -> Trajectory:
     prefix = next(prefix for prefix in envs if episode.task.startswith(prefix))
-    cut_at = len(episode.calls) if episode.truncated == "turns" else None  # The run may have cut it, as an opening.
-    again = replay(envs[prefix], replace(episode, task=episode.task.removeprefix(prefix)), cut_at)
+    again = replay(envs[prefix], replace(episode, task=episode.task.removeprefix(prefix)), max_turns)
     return replace(again, task=episode.task)
 
 

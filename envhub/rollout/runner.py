@@ -39,7 +39,7 @@ class Episode:
     sampling_seed: int
     recording: Recording = field(default_factory=Recording)
     max_turns: int | None = None
-    """It is cut short after so many, whatever the environment allows."""
+    """The runner cuts the episode short after this many turns, even if the environment allows more."""
 
 
 class _Failed(Exception):
@@ -102,8 +102,8 @@ def _take_turn(
             call.reward, call.rewards = reward, parts
         terminated = transition[2]
         truncated = transition[3] or len(trajectory.calls) == episode.max_turns
-        # At a wrapper's limit or the episode's own, the environment still scores the cut: stalling must not pay.
-        if truncated and not terminated and is_running(env):
+        is_cut_from_outside = truncated and not terminated and is_running(env)
+        if is_cut_from_outside:  # The environment still scores it: stalling until a wrapper's limit must not pay.
             _record(cut(env, "turns"), trajectory)
     return None if terminated or truncated or not call else trajectory.final
 

@@ -31,7 +31,9 @@ def ask(url, seen, **more):
 @pytest.mark.parametrize("source", ["run", "adapter", "peft", "merged"])
 def test_a_served_run_gives_the_full_request_the_reply_that_was_scored(run, source, tmp_path, caplog):
     adapter = run(compact=True).adapter
-    scored, untrained = (recorded("desk", step, "held-out")[1][0].trajectory.calls[0].tokens for step in (1, 0))
+    train(Desk, model="run:desk@0", run="start", steps=0, max_tokens=8, eval_tasks=1, progress=False)
+    checks = (recorded("desk", 1, "held-out"), recorded("start", 0, "held-out"))
+    scored, untrained = (episodes[0].trajectory.calls[0].tokens for _, episodes in checks)
     model = {"run": "run:desk", "adapter": adapter}.get(source) or export("desk", tmp_path / "out", source).folder
     asking = {"model": str(model), "temperature": 0} if source == "merged" else {}
     with in_thread(str(model), dtype="float32") as (url, _):

@@ -15,6 +15,10 @@ FIXED = FixedPrompt(system=SYSTEM.text, tools=TOOLS)
 DATED = FixedPrompt(system="Be brief. ", system_end="Be kind.", tools=TOOLS)
 
 
+def checked_prompt(run, step):
+    return len(recorded(run, step, "held-out")[1][0].trajectory.calls[0].tokens.prompt)
+
+
 def asking(*prompts, tools=()):
     return [Observation(messages=[Message.system(text), USER], tools=tools) for text in prompts]
 
@@ -70,14 +74,28 @@ def test_a_client_may_order_a_schemas_keys_and_write_its_numbers_in_its_own_way(
 
 
 def test_eval_gives_a_compact_run_and_its_export_the_prompts_of_training(quick, cli, tmp_path, tiny_model):
-    quick(Desk, run="desk", steps=0, eval_tasks=1, compact=True)
-    trained = len(recorded("desk", 0, "held-out")[1][0].trajectory.calls[0].tokens.prompt)
+    quick(Desk, run="desk", steps=1, groups=1, group_size=2, eval_tasks=1, compact=True, warm_start=False)
+    trained = checked_prompt("desk", 1)
     cli("export", "desk", "--out", tmp_path / "out")
     models = [tiny_model, "run:desk", tmp_path / "out"]
     results = envhub.evaluate(Desk, models, n=1, max_tokens=1, progress=False).results
     whole, *compact = (result.scores.input_tokens for result in results)
     assert compact == [trained] * 2 and whole > 10 * trained
     assert len({result.exam.fingerprint for result in results}) == 1
+
+
+def test_the_first_check_has_the_prompts_that_the_starting_model_knows(quick):
+    quick(Desk, run="whole", steps=0, eval_tasks=1)
+    quick(Desk, run="compact", steps=0, eval_tasks=1, compact=True)
+    quick(Desk, run="later", model="run:compact", steps=0, eval_tasks=1)
+    assert checked_prompt("compact", 0) == checked_prompt("whole", 0) > 10 * checked_prompt("later", 0)
+
+
+def test_a_compact_run_goes_on_where_the_whole_prompt_would_not_fit(quick):
+    result = quick(Desk, steps=1, groups=1, group_size=2, eval_tasks=1, compact=True, warm_start=False, max_context=128)
+    assert recorded(result.run, 0, "held-out")[1][0].trajectory.truncated == "context"
+    assert checked_prompt(result.run, 1) < 128
+    assert any("does not fit" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(("text", "cause"), [("", "damaged"), ("[]", "damaged"), ('{"format": 2}', "Upgrade envhub")])

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import envhub
@@ -14,6 +16,7 @@ class Errand(envhub.Env):
 
     class Config(envhub.Config):
         can_give_up: bool = False
+        pay: float = 0.01
 
     def start(self, task):
         self.vowels = 0
@@ -25,7 +28,7 @@ class Errand(envhub.Env):
         return envhub.Step("More", done=gives_up or self.turns == 3)
 
     def cut_short(self, reason):
-        return envhub.Step(rewards={"progress": self.vowels / 100 - 1})
+        return envhub.Step(rewards={"progress": self.config.pay * self.vowels - 1})
 
     def expert(self, rng):
         return "a"
@@ -36,7 +39,7 @@ def turns_played(run, step):
         return {len(record.trajectory.calls) for record in read_episodes(store, run, "train", step)}
 
 
-def test_the_first_steps_play_openings_and_later_steps_and_every_check_play_whole_episodes(quick):
+def test_the_first_steps_play_openings_and_later_steps_and_every_check_play_whole_episodes(quick, cli):
     result = quick(Errand, steps=2, opening_steps=1, opening_turns=2)
     assert [turns_played(result.run, step) for step in (1, 2)] == [{2}, {3}]
     assert (result.before.reward, result.after.reward) == (0, 0)
@@ -44,6 +47,15 @@ def test_the_first_steps_play_openings_and_later_steps_and_every_check_play_whol
         first, second = RunLog(store, result.run).steps().values()
     assert first["trained_groups"] and first["reward"] < -0.8
     assert (first["opening_turns"], "opening_turns" in second) == (2, False)
+    code, out, err = cli("runs", "rescore", result.run, "--env", __file__, "--json")
+    assert code == 0, err
+    rescored = json.loads(out)
+    assert (rescored["failed"], rescored["diverged"], rescored["changed"]) == (0, 0, [])
+
+
+def test_openings_that_teach_nothing_give_way_to_whole_episodes_and_not_to_imitation(quick):
+    result = quick(Errand, steps=4, opening_steps=100, groups=6, group_size=2, max_tokens=1, env={"pay": 0})
+    assert [turns_played(result.run, step) for step in (3, 4)] == [{1}, {3}]
 
 
 def test_openings_are_counted_from_the_warm_start_also_after_resuming(quick):

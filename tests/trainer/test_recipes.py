@@ -94,8 +94,9 @@ def test_the_user_outranks_the_recipe_which_outranks_what_is_recommended(package
     ("given", "is_compact"),
     [({}, True), ({"warm_start": False}, False), ({"steps": 1}, False), ({"teacher": "a/model"}, False)],
 )
-def test_a_recipes_prompts_are_compact_only_in_a_run_that_begins_by_imitating(package, given, is_compact):
-    assert resolved(package(small=TUNED), **given).config.compact is is_compact
+def test_a_recipes_compact_prompts_and_openings_need_a_run_that_begins_by_imitating(package, given, is_compact):
+    config = resolved(package(small=f"{TUNED}\nopening_steps = 5"), **given).config
+    assert (config.compact, config.opening_steps) == (is_compact, 5 if is_compact else 0)
 
 
 def test_sft_takes_a_recipes_imitation_with_whole_prompts_and_no_grammar(package):

@@ -18,8 +18,11 @@ class Backend(Protocol):
     facts: dict[str, Any]
     """What the run should store about it."""
 
-    def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> Policy:
-        """Return the published weights as a policy. Episodes of one `lane` share a server's prefix cache."""
+    def policy(self, temperature: float, max_tokens: int, lane: int = 0, untrained: bool = False) -> Policy:
+        """Return the published weights as a policy. Episodes of one `lane` share a server's prefix cache.
+
+        An `untrained` policy has the prompts that the model had before this run, which may have made them compact.
+        """
 
     def counting_episodes(self) -> AbstractContextManager[Callable[[int], None]]:
         """Give a function that is told how many episodes begin, or end if negative, for sampling in lockstep."""

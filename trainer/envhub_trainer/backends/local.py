@@ -58,14 +58,17 @@ class LocalBackend:
     lockstep: int | None = None
     """If it samples in lockstep, the most episodes that are played at once."""
     constrain: bool = False
+    untrained_renderer: Renderer | None = None
+    """The renderer that suits the weights that the run began with, if `renderer` may not."""
     _has_published: bool = False
     """Whether the sampler follows the learner. A server's follows whichever adapter a client asks for."""
     _replies: str = ""
     """In lockstep, those of the latest batch, for the sampler to guess from. They affect its rounding."""
 
-    def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> ModelPolicy:
+    def policy(self, temperature: float, max_tokens: int, lane: int = 0, untrained: bool = False) -> ModelPolicy:
+        renderer = self.untrained_renderer if untrained and self.untrained_renderer else self.renderer
         context = self.config.max_context
-        return ModelPolicy(self.renderer, self.sampler, temperature, max_tokens, context, lane, self.constrain)
+        return ModelPolicy(renderer, self.sampler, temperature, max_tokens, context, lane, self.constrain)
 
     def counting_episodes(self) -> AbstractContextManager[Callable[[int], None]]:
         if self.lockstep and isinstance(self.sampler, LocalSampler):

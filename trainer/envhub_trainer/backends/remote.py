@@ -46,7 +46,7 @@ class RemoteBackend:
     _settings: dict[str, Any] = field(default_factory=dict)
     _episodes: list[Trajectory] = field(default_factory=list)
 
-    def policy(self, temperature: float, max_tokens: int, lane: int = 0) -> Policy:
+    def policy(self, temperature: float, max_tokens: int, lane: int = 0, untrained: bool = False) -> Policy:
         sampling = {"temperature": temperature, "max_tokens": max_tokens, "extra": {"return_tokens": True}}
         sampling["constrain"] = self.constrain
 

@@ -86,13 +86,15 @@ class RolloutBuffer:
         teacher: Teacher,
         state: RunState,
         progress: Progress,
+        opening_turns: int | None,
     ) -> None:
+        """With `opening_turns`, it cuts every episode short after so many."""
         self._config = config
+        self._opening_turns = opening_turns
         self._env = env
         self._pool = pool
         self._backend = backend
         self._teacher = teacher
-        self._last_opening_step = config.opening_steps and config.opening_steps + (state.warm_start_step or 0)
         self._progress = progress
         self._lag = backend.max_lag
         self._curriculum = Curriculum(env, config.seed, state)
@@ -121,8 +123,8 @@ class RolloutBuffer:
         if not self._config.shorten:
             suggest_shortening(trajectories, self._progress)
         self.metrics = {"stale_groups": stale, "sampling_seconds": time.perf_counter() - began}
-        if step <= self._last_opening_step:
-            self.metrics["opening_turns"] = self._config.opening_turns
+        if self._opening_turns:
+            self.metrics["opening_turns"] = self._opening_turns
         if self._config.judge:
             report = sum((group.judge_report for group in groups), JudgeReport())
             self.metrics["judge"] = asdict(report) | {"problem": None}
@@ -180,14 +182,10 @@ class RolloutBuffer:
 
     def _play(self, task: str, place: int, started: _Started) -> RolloutGroup:
         config = self._config
-        step = started.version + 1
-        episodes = training_group(task, config.seed, step, place, config.group_size)
-        is_opening = step <= self._last_opening_step
-        if is_opening:
-            episodes = [replace(episode, max_turns=config.opening_turns) for episode in episodes]
+        episodes = training_group(task, config.seed, started.version + 1, place, config.group_size)
         policy = self._backend.policy(config.temperature, config.max_tokens, lane=started.number)
         # Shortening goes outside, so that a teacher labels the very prompt that the student had.
         watched = with_shortening(self._teacher.watching(policy), config.shorten)
-        plan = [(watched, episode) for episode in episodes]
+        plan = [(watched, replace(episode, max_turns=self._opening_turns)) for episode in episodes]
         trajectories = play_group(self._pool, plan, started.stop, lambda change: self._count_episodes(change))
-        return score_group(started.number, trajectories, self._env, config, self._scorers, is_opening)
+        return score_group(started.number, trajectories, self._env, config, self._scorers, bool(self._opening_turns))

@@ -76,7 +76,7 @@ def score_group(
     _mark_turns(number, trajectories)
     places = [place for place, trajectory in enumerate(trajectories) if trajectory.is_trainable]
     if is_opening:  # A cut may earn less than any ending, and the model must not learn to give up before it.
-        places = [place for place in places if trajectories[place].truncated == "turns"]
+        places = [place for place in places if trajectories[place].truncated == "turns"] or places
     sound = [trajectories[place] for place in places]
     unscored = RolloutGroup(number, trajectories, {}, passed=False, judge_report=JudgeReport())
     if len(sound) < 2:

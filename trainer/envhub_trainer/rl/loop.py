@@ -96,7 +96,8 @@ class RlPhase:
     def advise(
         self, step: int, groups: Sequence[RolloutGroup], outcome: StepOutcome, fall: tuple[int, Estimate] | None
     ) -> None:
-        """Tell the user what holds RL back, unless the run follows a teacher alone, or the warm start comes next."""
-        if self.teacher.weight < 1 and not self.gives_way():
+        """Tell the user what holds RL back, if it follows the rewards of whole episodes and no other phase is next."""
+        follows_whole_rewards = self.teacher.weight < 1 and not outcome.opening_turns
+        if follows_whole_rewards and not self.gives_way():
             self.advisor.review(step, groups, outcome)
             self.advisor.review_check(step, fall)

@@ -23,7 +23,7 @@ from envhub_trainer.run.held_out import HeldOut
 from envhub_trainer.run.result import RunResult, TrainResult
 from envhub_trainer.run.run import open_run
 from envhub_trainer.run.settings import ConfigSource, Given, given_settings
-from envhub_trainer.run.state import RunState
+from envhub_trainer.run.state import RunState, Signal
 from envhub_trainer.supervised.teaching import TeacherEpisodes
 
 if TYPE_CHECKING:
@@ -90,11 +90,11 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
         def is_due() -> bool:
             return is_warm_start_due(mode, state, env)
 
-        def rl() -> None:
+        def rl(signal: Signal, gives_way: Callable[[], bool], opening_turns: int | None = None) -> None:
             # A run that follows a teacher alone has no need to explore, and the bonus would only fight the teacher.
             floor = config.entropy_floor if teacher.weight < 1 else 0.0
             exploration = Exploration(config.part(LossConfig), floor, state.bonus)
-            stopping = Stopping(config, env, state.signal, progress)
+            stopping = Stopping(config, env, signal, progress)
             phase = RlPhase(
                 config,
                 env,
@@ -102,25 +102,38 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
                 teacher,
                 exploration,
                 stopping,
-                Advisor(config, env, state.signal, progress),
+                Advisor(config, env, signal, progress),
                 state,
                 run.schedule,
                 run.learned,
                 records,
-                is_due,
+                gives_way,
             )
-            with closing(RolloutBuffer(config, env, pool, backend, teacher, state, progress)) as buffer:
+            with closing(RolloutBuffer(config, env, pool, backend, teacher, state, progress, opening_turns)) as buffer:
                 reinforce(phase, buffer, backend, records, held_out)
 
-        phases: list[Callable[[], None]] = [rl]
+        def openings() -> None:
+            tally = state.openings
+
+            def is_over() -> bool:
+                return tally.steps >= config.opening_steps or tally.has_stalled
+
+            rl(tally, lambda: is_due() or is_over(), config.opening_turns)
+            if tally.has_stalled and not state.signal.steps:
+                progress.notice_once("openings", "The openings' rewards do not differ, so whole episodes begin.")
+
+        def whole_episodes() -> None:
+            rl(state.signal, is_due)
+
+        phases: list[Callable[[], None]] = [openings, whole_episodes]
         if local and (mode or state.warm_start_step):
             expert = TeacherEpisodes(
                 config.imitation(), env, run.store, run.log, run.learned, run.schedule, progress, "-o warm_start=false"
             )
             warm_start = WarmStart(config, expert, local, state, run.schedule, progress, records, held_out, is_due)
             warm_start.restore_reference()
-            # The first phase of RL takes no step if the warm start is due at once, and all if it never is.
-            phases = [rl, warm_start.imitate, rl]
+            # RL takes no step before the warm start if that is due at once, and all if it never is.
+            phases = [*phases, warm_start.imitate, *phases]
 
         held_out.check(state.step)
         for phase in phases:
@@ -161,6 +174,7 @@ def _result(
     finished: RunResult, state: RunState, held_out: HeldOut, steps: Collection[dict[str, Any]], warnings: list[str]
 ) -> TrainResult:
     reports = [JudgeReport(**metrics["judge"]) for metrics in steps if "judge" in metrics]
+    has_trained_groups = bool(state.openings.trained_groups or state.signal.trained_groups)
     return TrainResult(
         **vars(finished),
         before=held_out.score_of(0),
@@ -171,5 +185,5 @@ def _result(
         best_step=held_out.best_step if held_out.has_improved() else None,
         rl_gain=held_out.gain(state.step, since=state.warm_start_step) if state.warm_start_step else None,
         warm_start=held_out.score_of(state.warm_start_step) if state.warm_start_step else None,
-        had_signal=not state.step or bool(state.warm_start_step or state.signal.trained_groups),
+        had_signal=not state.step or bool(state.warm_start_step) or has_trained_groups,
     )

@@ -37,13 +37,13 @@ def _stop(turn: Turn) -> Call:
     raise InfrastructureError("Only the first observation is needed.")
 
 
-def require_usable(trajectories: Sequence[Trajectory], progress: Progress) -> None:
+def require_usable(trajectories: Sequence[Trajectory], progress: Progress, may_overflow: bool = False) -> None:
     """Stop if none of these episodes can be used, and tell the user once if some failed."""
     errors = [trajectory.error for trajectory in trajectories if trajectory.error]
     if len(errors) == len(trajectories):
         which = "The only episode" if len(errors) == 1 else f"All {len(errors)} episodes"
         raise EnvhubError(f"{which} failed. --debug shows where. The first: {errors[0]}")
-    if not any(trajectory.calls for trajectory in trajectories):
+    if not may_overflow and not any(trajectory.calls for trajectory in trajectories):
         raise EnvhubError(
             "No episode's first prompt, with its reply, fits in the context. Raise max_context, shorten the prompt, or "
             "use a model or a server with a longer context."

@@ -38,7 +38,8 @@ class Examiner:
 
     def score(self, backend: Backend, step: int) -> tuple[Summary, list[Trajectory]]:
         """Play with a backend's policy, which is that of `step`."""
-        policy = partial(backend.policy, self.config.eval_temperature, self.config.max_tokens)
+        # Without its instructions and tools the start would score nothing, and the gain would be overstated.
+        policy = partial(backend.policy, self.config.eval_temperature, self.config.max_tokens, untrained=step == 0)
         with (
             self.progress.episodes(f"evaluating on {self.config.split}", len(self.plan)) as advance,
             backend.counting_episodes() as count_episodes,
@@ -53,7 +54,10 @@ class Examiner:
                 (with_shortening(policy(lane), self.config.shorten), episode) for lane, episode in enumerate(self.plan)
             ]
             trajectories = self.pool.run(playing, on_episode)
-        require_usable(trajectories, self.progress)
+        has_longer_prompts = step == 0 and self.config.compact
+        require_usable(trajectories, self.progress, may_overflow=has_longer_prompts)
+        if has_longer_prompts and not any(trajectory.calls for trajectory in trajectories):
+            self.progress.warn("The whole prompt does not fit in the context, so the first score is that of no reply.")
         if not self.config.shorten:
             suggest_shortening(trajectories, self.progress)
         summary = replace(summary_of(self.env, trajectories), truncated=sum(map(_was_cut, trajectories)))
@@ -120,9 +124,10 @@ class HeldOut:
 
     def fall(self, step: int) -> tuple[int, Estimate] | None:
         """Return the step of RL's best check and the loss since then, if this step has a clearly lower score."""
-        if step not in self._scored:
+        if self.examiner is None or step not in self._scored:
             return None
-        first = self.state.warm_start_step or 0
+        # A compact run's first check had other prompts, so a fall from there is not RL's doing.
+        first = self.state.warm_start_step or (1 if self.examiner.config.compact else 0)
         rewards = {check: score.reward or 0.0 for check, score in self.log.held_out().items() if check >= first}
         peak = max(reversed(rewards), key=rewards.__getitem__)
         loss = self.gain(step, since=peak)

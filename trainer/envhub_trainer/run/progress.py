@@ -146,6 +146,8 @@ def _figures(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def _rollout_figures(metrics: Mapping[str, Any]) -> list[str]:
+    if metrics.get("opening_turns"):  # Its episodes are meant to be cut.
+        metrics = {**metrics, "truncated": 0}
     return [
         f"reward {metrics['reward']:+.2f}",
         f"tokens {tokens_an_episode(metrics) or 0:.1f}",

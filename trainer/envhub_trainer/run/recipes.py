@@ -10,6 +10,8 @@ from envhub.hub.recipes import Recipe, recipe_for
 from envhub_trainer.config import RunConfig, layered, normalized
 
 _NO_LONGER_READ = ("env", "constrained", "warm_started")
+_NEED_IMITATION = {"compact", "opening_steps"}
+"""Nothing else would teach the tools that a compact prompt leaves out, or the turns that follow an opening."""
 _RATE_OF_OPTIMIZER = {"optimizer": "learning_rate", "warm_start_optimizer": "warm_start_learning_rate"}
 
 log = logging.getLogger(__name__)
@@ -35,9 +37,9 @@ def advice_for(env: Environment, recipe: Recipe | None, asked: RunConfig, goes_o
     # The run that it starts from may have been the warm start, and one step has no room for that and for RL.
     if advice.get("warm_start") and (goes_on or given.get("steps") in (0, 1)):
         advice["warm_start"] = "auto"
-    # Without imitation, nothing would show the model the tools that a compact prompt leaves out.
-    if tuned.get("compact") and not kind.model_construct(**advice | given).begins_by_imitating:
-        del advice["compact"]
+    if not kind.model_construct(**advice | given).begins_by_imitating:
+        for name in tuned.keys() & _NEED_IMITATION:
+            del advice[name]
     for optimizer, rate in _RATE_OF_OPTIMIZER.items():
         if optimizer in given and advice.get(optimizer, "adamw") != given[optimizer]:
             advice.pop(rate, None)

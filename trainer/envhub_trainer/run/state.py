@@ -26,6 +26,7 @@ class StepOutcome(BaseModel):
     grad_norm: float | None = None
     """None if no update was applied."""
     natural_step: float | None = None
+    opening_turns: int | None = None
 
     @classmethod
     def of(cls, metrics: Mapping[str, Any]) -> Self:
@@ -33,7 +34,7 @@ class StepOutcome(BaseModel):
 
 
 class Signal(BaseModel):
-    """A tally of the steps of RL since the warm start, or of all if there was none."""
+    """A tally of steps of RL."""
 
     steps: int = 0
     groups: int = 0
@@ -88,13 +89,16 @@ class RunState(BaseModel):
     has_more_to_imitate: bool = False
     """Whether the time ran out in the warm start."""
     natural_steps: int = 0
+    openings: Signal = Signal()
+    """The steps that played only each episode's first turns."""
     signal: Signal = Signal()
+    """The steps of whole episodes since the warm start, or all of them if there was none."""
     bonus: Bonus = Bonus()
     check_seconds: float = 0.0
     """How long the latest held-out check took."""
 
     def add(self, outcome: StepOutcome) -> None:
-        self.signal.add(outcome)
+        (self.openings if outcome.opening_turns else self.signal).add(outcome)
         self.natural_steps += outcome.natural_step is not None
 
     def mark_warm_start(self, step: int) -> None:
