@@ -1,5 +1,7 @@
 """Resuming after an environment's code has changed, and settings that a run would not use."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from gymnasium.wrappers import TransformReward
@@ -65,7 +67,7 @@ def test_a_run_that_began_from_another_is_compared_with_that_start(quick):
 def test_scoring_that_is_interrupted_begins_again_at_the_next_resume(quick, monkeypatch):
     first = quick(as_it_was, run="r", steps=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("envhub_trainer.run.held_out.require_usable", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("envhub_trainer.run.held_out.require_usable", Mock(side_effect=KeyboardInterrupt))
         quick(edited, run="r", resume=True)
     assert quick(edited, run="r", resume=True).before.reward == pytest.approx(first.before.reward - 10)
 
