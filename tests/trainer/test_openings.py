@@ -3,9 +3,7 @@ import json
 import pytest
 
 import envhub
-from envhub.store.database import Store
-from envhub.store.episodes import read_episodes
-from envhub.store.runs import RunLog
+from stored_runs import recorded
 
 
 class Errand(envhub.Env):
@@ -35,16 +33,16 @@ class Errand(envhub.Env):
 
 
 def turns_played(run, step):
-    with Store() as store:
-        return {len(record.trajectory.calls) for record in read_episodes(store, run, "train", step)}
+    _, records = recorded(run, step)
+    return {len(record.trajectory.calls) for record in records}
 
 
 def test_the_first_steps_play_openings_and_later_steps_and_every_check_play_whole_episodes(quick, cli):
     result = quick(Errand, steps=2, opening_steps=1, opening_turns=2)
     assert [turns_played(result.run, step) for step in (1, 2)] == [{2}, {3}]
     assert (result.before.reward, result.after.reward) == (0, 0)
-    with Store() as store:
-        first, second = RunLog(store, result.run).steps().values()
+    steps, _ = recorded(result.run)
+    first, second = steps.values()
     assert first["trained_groups"] and first["reward"] < -0.8
     assert (first["opening_turns"], "opening_turns" in second) == (2, False)
     code, out, err = cli("runs", "rescore", result.run, "--env", __file__, "--json")
@@ -66,8 +64,7 @@ def test_openings_are_counted_from_the_warm_start_also_after_resuming(quick):
 
 def test_an_episode_that_ends_within_its_opening_is_not_rewarded_for_escaping_the_cut(quick):
     run = quick(Errand, steps=1, opening_steps=1, group_size=12, env={"can_give_up": True}).run
-    with Store() as store:
-        records = list(read_episodes(store, run, "train", 1))
+    _, records = recorded(run)
     ended = [record.advantage for record in records if not record.trajectory.truncated]
     cut = [record.advantage for record in records if record.trajectory.truncated]
     assert ended and set(ended) == {None}

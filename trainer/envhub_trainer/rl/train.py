@@ -23,7 +23,7 @@ from envhub_trainer.run.held_out import HeldOut
 from envhub_trainer.run.result import RunResult, TrainResult
 from envhub_trainer.run.run import open_run
 from envhub_trainer.run.settings import ConfigSource, Given, given_settings
-from envhub_trainer.run.state import RunState, Signal
+from envhub_trainer.run.state import RunState
 from envhub_trainer.supervised.teaching import TeacherEpisodes
 
 if TYPE_CHECKING:
@@ -90,7 +90,8 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
         def is_due() -> bool:
             return is_warm_start_due(mode, state, env)
 
-        def rl(signal: Signal, gives_way: Callable[[], bool], opening_turns: int | None = None) -> None:
+        def rl(gives_way: Callable[[], bool] = is_due, opening_turns: int | None = None) -> None:
+            signal = state.tally(opening_turns)
             # A run that follows a teacher alone has no need to explore, and the bonus would only fight the teacher.
             floor = config.entropy_floor if teacher.weight < 1 else 0.0
             exploration = Exploration(config.part(LossConfig), floor, state.bonus)
@@ -118,14 +119,11 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
             def is_over() -> bool:
                 return tally.steps >= config.opening_steps or tally.has_stalled
 
-            rl(tally, lambda: is_due() or is_over(), config.opening_turns)
+            rl(lambda: is_due() or is_over(), config.opening_turns)
             if tally.has_stalled and not state.signal.steps:
                 progress.notice_once("openings", "The openings' rewards do not differ, so whole episodes begin.")
 
-        def whole_episodes() -> None:
-            rl(state.signal, is_due)
-
-        phases: list[Callable[[], None]] = [openings, whole_episodes]
+        phases: list[Callable[[], None]] = [openings, rl]
         if local and (mode or state.warm_start_step):
             expert = TeacherEpisodes(
                 config.imitation(), env, run.store, run.log, run.learned, run.schedule, progress, "-o warm_start=false"

@@ -97,8 +97,12 @@ class RunState(BaseModel):
     check_seconds: float = 0.0
     """How long the latest held-out check took."""
 
+    def tally(self, opening_turns: int | None) -> Signal:
+        """Return the tally of the openings, or with no `opening_turns`, that of whole episodes."""
+        return self.openings if opening_turns else self.signal
+
     def add(self, outcome: StepOutcome) -> None:
-        (self.openings if outcome.opening_turns else self.signal).add(outcome)
+        self.tally(outcome.opening_turns).add(outcome)
         self.natural_steps += outcome.natural_step is not None
 
     def mark_warm_start(self, step: int) -> None:
