@@ -39,8 +39,6 @@ BASE_TASKS = {"order-desk": 20, "email-search": 50}
 """The base model talks to its limit there, so it takes only the first tasks, and is paired on those."""
 NOT_SMALL = ("order-desk", "email-search")
 """These have neither a recipe nor a config for SmolLM2-135M."""
-CONCURRENCY = {"order-desk": 14}
-"""More of its chats at once would outgrow the sampler's cache."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,7 @@ def measure(store, env, name, tasks, split, options):
     run = find_run(store, name)
 
     def score(model, **more):
-        settings = {"env": run.config["env"], "n": tasks, "split": split, "concurrency": CONCURRENCY.get(env)}
+        settings = {"env": run.config["env"], "n": tasks, "split": split}
         return result_of(store, env, model, **settings | more)
 
     players = environment(env, run.config["env"]).players

@@ -21,7 +21,7 @@ SMALL = ("--groups", 2, "--group-size", 2, "-n", 2, "--max-tokens", 2)
         ("import envhub; envhub.make('tic-tac-toe').reset()", {"torch", "transformers", "envhub_trainer"}),
         ("from envhub.cli.app import main; assert main(['list']) == 0", {"torch", "transformers", "envhub_trainer"}),
         ("from envhub.cli.app import main; assert main(['--help']) == 0", {"torch", "numpy", "sqlite_utils", "openai"}),
-        ("from envhub.cli.app import main; assert main(['train', 'nope']) == 2", {"torch"}),
+        ("from envhub.cli.app import main; assert main(['train', 'nope']) == 2", {"torch", "openai"}),
     ],
 )
 def test_light_paths_import_nothing_heavy(code, absent):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from envhub.errors import InputError
 from envhub.parts.ranking import JudgeReport
 from envhub_trainer.backends.backend import Backend
-from envhub_trainer.backends.remote import connect_backend
 from envhub_trainer.config import LossConfig, TrainConfig
 from envhub_trainer.hardware.launch import processes, require_one_process
 from envhub_trainer.mixture import Sources
@@ -77,9 +76,14 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
             raise InputError(f"This model learns or has learned from every {config.split} task, so none is held out.")
 
         local = None if config.server else stack.enter_context(run.load(processes=group))
-        backend: Backend = local or stack.enter_context(
-            connect_backend(config, run.settings.earlier.get("server_model"), run.checkpoints, progress.say)
-        )
+        backend: Backend
+        if local:
+            backend = local
+        else:
+            from envhub_trainer.backends.remote import connect_backend  # Its client takes half a second to import.
+
+            name = run.settings.earlier.get("server_model")
+            backend = stack.enter_context(connect_backend(config, name, run.checkpoints, progress.say))
         records, held_out = stack.enter_context(run.start(backend, tasks, teacher.facts))
         if local:
             stack.enter_context(teacher.start(local, progress))
