@@ -23,7 +23,7 @@ from envhub.evaluation.settings import EvalSettings
 from envhub.hashing import digest
 from envhub.hub.loading import Environment, EnvSource
 from envhub.progress import episode_counter
-from envhub.rollout.plans import episodes_of_tasks
+from envhub.rollout.plans import episodes_of_tasks, playing_order
 from envhub.rollout.policy import Policy
 from envhub.rollout.pool import stream_episodes
 from envhub.sdk.recording import Recording
@@ -40,6 +40,7 @@ Place: TypeAlias = tuple[int, int]
 """An episode's task, by its number, and its rollout."""
 
 _FAILURES_IN_A_ROW = 32
+_LOCAL_NEIGHBOURS = 16
 _FREE_EPISODES_PER_COMMIT = 200
 
 log = logging.getLogger(__name__)
@@ -231,7 +232,7 @@ class _ModelEvaluation:
                 advance()
                 error = record.trajectory.error
                 first_error, in_a_row = first_error or error, in_a_row + 1 if error else 0
-                if in_a_row >= _FAILURES_IN_A_ROW:
+                if in_a_row >= _FAILURES_IN_A_ROW * _neighbours(header):
                     log.warning("Giving up on %s: %d episodes in a row failed.", player.name, in_a_row)
                     break
         results.add(self.store, header.id, unsaved)
@@ -253,7 +254,9 @@ class _ModelEvaluation:
                     yield EpisodeRecord(trajectory, *part[index])
 
         yield from played([place for place in places if is_timed(header, *place)], 1)
-        others = [place for place in places if not is_timed(header, *place)]
+        untimed = {place for place in places if not is_timed(header, *place)}
+        order = playing_order(self.env.tasks, plan, _neighbours(header))
+        others = [place for index in order if (place := divmod(index, header.rollouts)) in untimed]
         started, sound = time.perf_counter(), 0
         with closing(played(others, concurrency)) as stream:
             for record in stream:
@@ -261,6 +264,15 @@ class _ModelEvaluation:
                 yield record
         if sound:
             speed.update(throughput=sound / (time.perf_counter() - started), concurrency=min(concurrency, len(others)))
+
+
+def _neighbours(header: ResultHeader) -> int:
+    """Return how many episodes of adjacent tasks play together.
+
+    Such tasks also fail together, so it takes that many times more failures to give up. Where an endpoint may be down,
+    that would take too long.
+    """
+    return _LOCAL_NEIGHBOURS if header.player.kind == "local" and not header.exam.judges else 1
 
 
 def play(

@@ -1,11 +1,11 @@
 """Which episodes to play. Plans are pure, so a resumed run and a second model get the same ones."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from envhub.hashing import derive_seed
 from envhub.rollout.runner import Episode
-from envhub.sdk.tasks import Split, TaskSet
+from envhub.sdk.tasks import ListedTasks, Split, TaskSet, cluster_of
 
 
 def training_groups(
@@ -45,3 +45,18 @@ def episodes_of_tasks(ids: list[str], seed: int, rollouts: int) -> list[Episode]
         world = derive_seed("held-out", task, seed) >> 10
         plan += [Episode(task, world, derive_seed("sampling", task, seed, rollout)) for rollout in range(rollouts)]
     return plan
+
+
+def playing_order(tasks: TaskSet, plan: Sequence[Episode], neighbours: int) -> list[int]:
+    """Return the plan's indexes in runs of `neighbours`, with the runs as shuffled as the plan is.
+
+    Tasks of one cluster, or listed side by side, tend to open with the same tools or document. Played together, they
+    find that text in the model's cache.
+    """
+    indexes = list(range(len(plan)))
+    if neighbours == 1 or not isinstance(tasks, ListedTasks):
+        return indexes
+    places = {task.id: (cluster_of(task) or "", number) for number, task in enumerate(tasks)}
+    indexes.sort(key=lambda index: places[plan[index].task])
+    runs = [indexes[start : start + neighbours] for start in range(0, len(indexes), neighbours)]
+    return [index for run in sorted(runs) for index in run]

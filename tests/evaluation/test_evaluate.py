@@ -316,3 +316,25 @@ def test_rewards_over_max_reward_give_no_pass_rate():
 
     [result] = evaluate(Points, lambda observation: "Done")
     assert result.reward > 1 and (result.scores.pass_at, result.scores.success_ci95) == ({}, None)
+
+
+def test_a_local_model_takes_a_documents_tasks_together_and_broken_documents_do_not_end_its_test(tiny_model):
+    read = []
+
+    class Documents(envhub.Env):
+        def tasks(self):
+            for question, document in itertools.product(range(16), range(6)):
+                yield envhub.Task(id=f"{document}-{question}", split="test", prompt=str(document), cluster=document)
+
+        def start(self, task):
+            return task.prompt
+
+        def respond(self, message):
+            read.append(self.task.cluster)
+            if self.task.cluster:
+                raise OSError("It is missing.")
+            return envhub.Step(rewards={"correct": 1}, done=True)
+
+    [result] = evaluate(Documents, tiny_model, n=96, concurrency=1, timed=0, max_tokens=1)
+    assert sorted(document for document, _ in itertools.groupby(read)) == [0, 1, 2, 3, 4, 5]
+    assert (result.scores.errors, result.scores.missing) == (80, 0)
