@@ -18,6 +18,10 @@ class Backend(Protocol):
     facts: dict[str, Any]
     """What the run should store about it."""
 
+    @property
+    def began_with_longer_prompts(self) -> bool:
+        """Whether it is this run that made the model's prompts compact."""
+
     def policy(self, temperature: float, max_tokens: int, lane: int = 0, untrained: bool = False) -> Policy:
         """Return the published weights as a policy. Episodes of one `lane` share a server's prefix cache.
 

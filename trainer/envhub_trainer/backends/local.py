@@ -59,11 +59,15 @@ class LocalBackend:
     """If it samples in lockstep, the most episodes that are played at once."""
     constrain: bool = False
     untrained_renderer: Renderer | None = None
-    """The renderer that suits the weights that the run began with, if `renderer` may not."""
+    """The renderer that suits the weights that the run began with, if `renderer` does not."""
     _has_published: bool = False
     """Whether the sampler follows the learner. A server's follows whichever adapter a client asks for."""
     _replies: str = ""
     """In lockstep, those of the latest batch, for the sampler to guess from. They affect its rounding."""
+
+    @property
+    def began_with_longer_prompts(self) -> bool:
+        return self.untrained_renderer is not None
 
     def policy(self, temperature: float, max_tokens: int, lane: int = 0, untrained: bool = False) -> ModelPolicy:
         renderer = self.untrained_renderer if untrained and self.untrained_renderer else self.renderer

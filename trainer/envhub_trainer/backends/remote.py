@@ -43,6 +43,7 @@ class RemoteBackend:
     constrain: bool = False
     context: int | None = None
     """The server's, if it says."""
+    began_with_longer_prompts: bool = False
     _settings: dict[str, Any] = field(default_factory=dict)
     _episodes: list[Trajectory] = field(default_factory=list)
 

@@ -54,7 +54,7 @@ class Examiner:
                 (with_shortening(policy(lane), self.config.shorten), episode) for lane, episode in enumerate(self.plan)
             ]
             trajectories = self.pool.run(playing, on_episode)
-        has_longer_prompts = step == 0 and self.config.compact
+        has_longer_prompts = step == 0 and backend.began_with_longer_prompts
         require_usable(trajectories, self.progress, may_overflow=has_longer_prompts)
         if has_longer_prompts and not any(trajectory.calls for trajectory in trajectories):
             self.progress.warn("The whole prompt does not fit in the context, so the first score is that of no reply.")
@@ -126,8 +126,8 @@ class HeldOut:
         """Return the step of RL's best check and the loss since then, if this step has a clearly lower score."""
         if self.examiner is None or step not in self._scored:
             return None
-        # A compact run's first check had other prompts, so a fall from there is not RL's doing.
-        first = self.state.warm_start_step or (1 if self.examiner.config.compact else 0)
+        # A fall from a check that had other prompts is not RL's doing.
+        first = self.state.warm_start_step or (1 if self.backend.began_with_longer_prompts else 0)
         rewards = {check: score.reward or 0.0 for check, score in self.log.held_out().items() if check >= first}
         peak = max(reversed(rewards), key=rewards.__getitem__)
         loss = self.gain(step, since=peak)

@@ -50,7 +50,7 @@ def load_model(
                 checkpoints.fixed_prompt = fixed_prompt_in(requests())
             report_fixed_prompt(checkpoints.fixed_prompt, progress)
         with load_backend(config, plan, servers, checkpoints, progress.say, from_base, processes, saved) as backend:
-            if from_base or not FixedPrompt.read(checkpoints.origin):
+            if checkpoints.fixed_prompt and (from_base or not FixedPrompt.read(checkpoints.origin)):
                 backend.untrained_renderer = backend.renderer
             backend.renderer = backend.renderer.compacted(checkpoints.fixed_prompt)
             if not config.resume or not backend.keeps(0):  # A run that resumes may have to score its start again.

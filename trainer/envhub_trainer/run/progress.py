@@ -118,7 +118,8 @@ class Progress:
             self._steps = self._bars.add_task("steps", total=steps, completed=step - 1, eta="")
 
     def end_step(self, step: int, steps: int, metrics: Mapping[str, Any], seconds_left: float | None) -> None:
-        eta = "" if seconds_left is None else f"ETA {_clock(seconds_left)}"
+        is_opening = metrics.get("opening_turns")  # Its time says nothing of the whole episodes to come.
+        eta = "" if seconds_left is None or is_opening else f"ETA {_clock(seconds_left)}"
         if self._steps is not None:
             self._bars.update(self._steps, completed=step, eta=eta)
         words = [f"step {step:{len(str(steps))}}/{steps}", *_figures(metrics), f"{metrics['seconds']:.1f}s", eta]
