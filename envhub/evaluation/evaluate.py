@@ -23,11 +23,11 @@ from envhub.evaluation.settings import EvalSettings
 from envhub.hashing import digest
 from envhub.hub.loading import Environment, EnvSource
 from envhub.progress import episode_counter
-from envhub.rollout.plans import episodes_of_tasks, playing_order
+from envhub.rollout.plans import beside_neighbours, episodes_of_tasks
 from envhub.rollout.policy import Policy
 from envhub.rollout.pool import stream_episodes
 from envhub.sdk.recording import Recording
-from envhub.sdk.tasks import Split
+from envhub.sdk.tasks import ListedTasks, Split
 from envhub.sdk.trajectory import Trajectory
 from envhub.store.database import Store
 from envhub.store.episodes import EpisodeRecord
@@ -40,7 +40,9 @@ Place: TypeAlias = tuple[int, int]
 """An episode's task, by its number, and its rollout."""
 
 _FAILURES_IN_A_ROW = 32
-_LOCAL_NEIGHBOURS = 16
+_EPISODES_SIDE_BY_SIDE = 16
+_FAILURES_SIDE_BY_SIDE = 8 * _EPISODES_SIDE_BY_SIDE
+"""Adjacent tasks also fail together, so it takes more failures to show an outage."""
 _FREE_EPISODES_PER_COMMIT = 200
 
 log = logging.getLogger(__name__)
@@ -215,6 +217,10 @@ class _ModelEvaluation:
         planned = exam.tasks * header.rollouts
         missing = [place for index in range(planned) if (place := divmod(index, header.rollouts)) not in episode_stats]
         concurrency = self.settings.concurrency or CONCURRENCY["endpoint" if exam.judges else player.kind]
+        most_failures = _FAILURES_IN_A_ROW
+        if len(missing) > concurrency and (ranks := self._ranks_beside_neighbours(header)):
+            missing.sort(key=lambda place: ranks[place[0]])
+            most_failures = _FAILURES_SIDE_BY_SIDE
         per_commit = _FREE_EPISODES_PER_COMMIT if player.kind == "scripted" and exam.replay == "exact" else 1
         unsaved: list[EpisodeRecord] = []
         speed: dict[str, Any] = {}
@@ -232,13 +238,22 @@ class _ModelEvaluation:
                 advance()
                 error = record.trajectory.error
                 first_error, in_a_row = first_error or error, in_a_row + 1 if error else 0
-                if in_a_row >= _FAILURES_IN_A_ROW * _neighbours(header):
+                if in_a_row >= most_failures:
                     log.warning("Giving up on %s: %d episodes in a row failed.", player.name, in_a_row)
                     break
         results.add(self.store, header.id, unsaved)
         if first_error:
             log.warning("Episodes of %s failed, and are counted apart. The first: %s", player.name, first_error)
         return speed
+
+    def _ranks_beside_neighbours(self, header: ResultHeader) -> dict[int, int] | None:
+        """Return when each of the plan's tasks plays. None keeps the plan's order, which shows an outage soonest."""
+        is_all_local = header.player.kind == "local" and not self.exam.judges
+        neighbours = _EPISODES_SIDE_BY_SIDE // header.rollouts
+        if not is_all_local or neighbours < 2 or not isinstance(self.env.tasks, ListedTasks):
+            return None
+        ids = [episode.task for episode in plan_of(self.env, self.exam)]
+        return {index: rank for rank, index in enumerate(beside_neighbours(self.env.tasks, ids, neighbours))}
 
     def _stream(
         self, header: ResultHeader, policy: Policy, places: list[Place], concurrency: int, speed: dict[str, Any]
@@ -254,9 +269,7 @@ class _ModelEvaluation:
                     yield EpisodeRecord(trajectory, *part[index])
 
         yield from played([place for place in places if is_timed(header, *place)], 1)
-        untimed = {place for place in places if not is_timed(header, *place)}
-        order = playing_order(self.env.tasks, plan, _neighbours(header))
-        others = [place for index in order if (place := divmod(index, header.rollouts)) in untimed]
+        others = [place for place in places if not is_timed(header, *place)]
         started, sound = time.perf_counter(), 0
         with closing(played(others, concurrency)) as stream:
             for record in stream:
@@ -264,15 +277,6 @@ class _ModelEvaluation:
                 yield record
         if sound:
             speed.update(throughput=sound / (time.perf_counter() - started), concurrency=min(concurrency, len(others)))
-
-
-def _neighbours(header: ResultHeader) -> int:
-    """Return how many episodes of adjacent tasks play together.
-
-    Such tasks also fail together, so it takes that many times more failures to give up. Where an endpoint may be down,
-    that would take too long.
-    """
-    return _LOCAL_NEIGHBOURS if header.player.kind == "local" and not header.exam.judges else 1
 
 
 def play(

@@ -47,16 +47,13 @@ def episodes_of_tasks(ids: list[str], seed: int, rollouts: int) -> list[Episode]
     return plan
 
 
-def playing_order(tasks: TaskSet, plan: Sequence[Episode], neighbours: int) -> list[int]:
-    """Return the plan's indexes in runs of `neighbours`, with the runs as shuffled as the plan is.
+def beside_neighbours(tasks: ListedTasks, ids: Sequence[str], neighbours: int) -> list[int]:
+    """Return the indexes of `ids` in runs of so many adjacent tasks, with the runs as shuffled as `ids` are.
 
     Tasks of one cluster, or listed side by side, tend to open with the same tools or document. Played together, they
     find that text in the model's cache.
     """
-    indexes = list(range(len(plan)))
-    if neighbours == 1 or not isinstance(tasks, ListedTasks):
-        return indexes
     places = {task.id: (cluster_of(task) or "", number) for number, task in enumerate(tasks)}
-    indexes.sort(key=lambda index: places[plan[index].task])
+    indexes = sorted(range(len(ids)), key=lambda index: places[ids[index]])
     runs = [indexes[start : start + neighbours] for start in range(0, len(indexes), neighbours)]
     return [index for run in sorted(runs) for index in run]

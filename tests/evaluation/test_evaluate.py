@@ -318,12 +318,12 @@ def test_rewards_over_max_reward_give_no_pass_rate():
     assert result.reward > 1 and (result.scores.pass_at, result.scores.success_ci95) == ({}, None)
 
 
-def test_a_local_model_takes_a_documents_tasks_together_and_broken_documents_do_not_end_its_test(tiny_model):
-    read = []
+def documents(count, read):
+    """Make an environment with eight questions on each document, listed in turn. Only the first can be scored."""
 
     class Documents(envhub.Env):
         def tasks(self):
-            for question, document in itertools.product(range(16), range(6)):
+            for question, document in itertools.product(range(8), range(count)):
                 yield envhub.Task(id=f"{document}-{question}", split="test", prompt=str(document), cluster=document)
 
         def start(self, task):
@@ -335,6 +335,17 @@ def test_a_local_model_takes_a_documents_tasks_together_and_broken_documents_do_
                 raise OSError("It is missing.")
             return envhub.Step(rewards={"correct": 1}, done=True)
 
-    [result] = evaluate(Documents, tiny_model, n=96, concurrency=1, timed=0, max_tokens=1)
-    assert sorted(document for document, _ in itertools.groupby(read)) == [0, 1, 2, 3, 4, 5]
+    return Documents
+
+
+def test_a_local_model_takes_a_documents_tasks_together_and_a_few_broken_documents_do_not_end_its_test(tiny_model):
+    read = []
+    [result] = evaluate(documents(6, read), tiny_model, n=48, rollouts=2, concurrency=1, timed=0, max_tokens=1)
+    visits = [document for document, _ in itertools.groupby(read)]
+    assert visits != sorted(visits) == [0, 1, 2, 3, 4, 5]
     assert (result.scores.errors, result.scores.missing) == (80, 0)
+
+
+def test_a_local_model_gives_up_when_document_after_document_fails(tiny_model):
+    [result] = evaluate(documents(40, []), tiny_model, n=320, concurrency=16, timed=0, max_tokens=1)
+    assert 128 <= result.scores.errors < 256 and result.scores.missing

@@ -96,7 +96,7 @@ def test_a_compact_run_goes_on_where_the_whole_prompt_would_not_fit(quick):
     assert recorded(result.run, 0, "held-out")[1][0].trajectory.truncated == "context"
     assert checked_prompt(result.run, 1) < 128
     assert any("does not fit" in warning for warning in result.warnings)
-    with pytest.raises(envhub.EnvhubError, match="context"):
+    with pytest.raises(envhub.EnvhubError, match="fits in the context"):
         quick(Desk, run="later", model=f"run:{result.run}", steps=0, eval_tasks=1, max_context=8)
 
 

@@ -124,6 +124,8 @@ def _train(source: Sources, given: Given, show_progress: bool, group: "ProcessGr
                 return tally.steps >= config.opening_steps or tally.has_stalled
 
             rl(lambda: is_due() or is_over(), config.opening_turns)
+            if config.opening_steps:
+                run.schedule.forget_steps()
             if tally.has_stalled and not state.signal.steps:
                 progress.notice_once("openings", "The openings' rewards do not differ, so whole episodes begin.")
 

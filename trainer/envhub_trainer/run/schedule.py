@@ -46,6 +46,10 @@ class Schedule:
     def note_step(self, seconds: float) -> None:
         self._durations.append(seconds)
 
+    def forget_steps(self) -> None:
+        """Estimate anew, as the steps to come are of another kind."""
+        self._durations.clear()
+
     def note_check(self, seconds: float) -> None:
         self._state.check_seconds = seconds
         self._last_check = time.monotonic()
