@@ -18,7 +18,9 @@ from server_process import server_process
 def in_thread(model, keys=None, **settings):
     config = ServeConfig(model=model, **settings)
     with listen("127.0.0.1", 0) as listener, running(config, print, find_trained(model or "")) as service:
-        server = uvicorn.Server(uvicorn.Config(create_app(service, Keys(keys)), log_level="warning", lifespan="off"))
+        # As in `serve`, a request that still waits does not hold up the end.
+        options = {"log_level": "warning", "lifespan": "off", "timeout_graceful_shutdown": 5}
+        server = uvicorn.Server(uvicorn.Config(create_app(service, Keys(keys)), **options))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         url = address(listener)
         thread.start()
