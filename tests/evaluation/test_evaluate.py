@@ -318,8 +318,8 @@ def test_rewards_over_max_reward_give_no_pass_rate():
     assert result.reward > 1 and (result.scores.pass_at, result.scores.success_ci95) == ({}, None)
 
 
-def documents(count, read):
-    """Make an environment with eight questions on each document, listed in turn. Only the first can be scored."""
+def documents(count, sound, read):
+    """Make an environment with eight questions a document, listed in turn. Only the first `sound` can be scored."""
 
     class Documents(envhub.Env):
         def tasks(self):
@@ -331,7 +331,7 @@ def documents(count, read):
 
         def respond(self, message):
             read.append(self.task.cluster)
-            if self.task.cluster:
+            if self.task.cluster >= sound:
                 raise OSError("It is missing.")
             return envhub.Step(rewards={"correct": 1}, done=True)
 
@@ -340,12 +340,12 @@ def documents(count, read):
 
 def test_a_local_model_takes_a_documents_tasks_together_and_a_few_broken_documents_do_not_end_its_test(tiny_model):
     read = []
-    [result] = evaluate(documents(6, read), tiny_model, n=48, rollouts=2, concurrency=1, timed=0, max_tokens=1)
+    [result] = evaluate(documents(6, 1, read), tiny_model, n=48, rollouts=2, concurrency=1, timed=0, max_tokens=1)
     visits = [document for document, _ in itertools.groupby(read)]
     assert visits != sorted(visits) == [0, 1, 2, 3, 4, 5]
     assert (result.scores.errors, result.scores.missing) == (80, 0)
 
 
 def test_a_local_model_gives_up_when_document_after_document_fails(tiny_model):
-    [result] = evaluate(documents(40, []), tiny_model, n=320, concurrency=16, timed=0, max_tokens=1)
-    assert 128 <= result.scores.errors < 256 and result.scores.missing
+    [result] = evaluate(documents(20, 0, []), tiny_model, n=160, concurrency=16, timed=0, max_tokens=1)
+    assert (result.scores.errors, result.scores.missing) == (128, 32)
